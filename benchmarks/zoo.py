@@ -1,0 +1,200 @@
+"""Published models and test sets for benchmarks and tests, read from the folder in YOAO_DATA.
+
+Each model function is also a SPEC: `--model benchmarks/zoo.py:resnet20`.
+docs/benchmarks.md lists the files and their makers.
+"""
+
+import csv
+import gzip
+import os
+from collections import OrderedDict
+from pathlib import Path
+
+import numpy as np
+import timm
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+from torch import nn
+from torch.nn import functional as F
+from torchvision import transforms as T
+
+IMAGENET_STATISTICS = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+def data_root():
+    return Path(os.environ["YOAO_DATA"])
+
+
+class Standardize(nn.Module):
+    def __init__(self, mean, std):
+        super().__init__()
+        self.register_buffer("mean", torch.tensor(mean).view(1, -1, 1, 1))
+        self.register_buffer("std", torch.tensor(std).view(1, -1, 1, 1))
+
+    def forward(self, x):
+        return (x - self.mean) / self.std
+
+
+class PaddedBlock(nn.Module):
+    """He et al. 2016, option A: a shortcut that changes shape has no weights."""
+
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        self.added = (outputs - inputs) // 2
+        self.conv1 = nn.Conv2d(inputs, outputs, 3, outputs // inputs, 1, bias=False)
+        self.bn1 = nn.BatchNorm2d(outputs)
+        self.conv2 = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False)
+        self.bn2 = nn.BatchNorm2d(outputs)
+
+    def forward(self, x):
+        out = self.bn2(self.conv2(F.relu(self.bn1(self.conv1(x)))))
+        if self.added:
+            x = F.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, self.added, self.added))
+        return F.relu(out + x)
+
+
+class PlainBlock(nn.Module):
+    def __init__(self, inputs, stride):
+        super().__init__()
+        self.conv1 = nn.Conv2d(inputs, 32, 3, stride, 1)
+        self.conv2 = nn.Conv2d(32, 32, 3, 1, 1)
+        self.shortcut = nn.Sequential(*([nn.Conv2d(inputs, 32, 1, stride)] if stride > 1 else []))
+
+    def forward(self, x):
+        return F.relu(self.conv2(F.relu(self.conv1(x))) + self.shortcut(x))
+
+
+def chain(**layers):
+    return nn.Sequential(OrderedDict(layers))
+
+
+def trained(network, name, statistics=None):
+    weights = load_file(data_root() / "models" / f"{name}.safetensors")
+    network.load_state_dict(weights)
+    return (nn.Sequential(Standardize(*statistics), network) if statistics else network).eval()
+
+
+def cifar_resnet(blocks):
+    def stage(inputs, outputs):
+        return nn.Sequential(
+            *(PaddedBlock(outputs if i else inputs, outputs) for i in range(blocks))
+        )
+
+    return chain(
+        conv1=nn.Conv2d(3, 16, 3, 1, 1, bias=False), bn1=nn.BatchNorm2d(16), relu=nn.ReLU(),
+        layer1=stage(16, 16), layer2=stage(16, 32), layer3=stage(32, 64),
+        pool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten(), linear=nn.Linear(64, 10),
+    )  # fmt: skip
+
+
+def resnet20():
+    return trained(cifar_resnet(3), "cifar10_resnet20", IMAGENET_STATISTICS)
+
+
+def resnet56():
+    return trained(cifar_resnet(9), "cifar10_resnet56", IMAGENET_STATISTICS)
+
+
+def resnet4b():
+    network = chain(
+        conv1=nn.Conv2d(3, 16, 3, 2, 1), relu1=nn.ReLU(),
+        layer1=nn.Sequential(PlainBlock(16, 2), PlainBlock(32, 1)),
+        layer2=nn.Sequential(PlainBlock(32, 2), PlainBlock(32, 1)),
+        flatten=nn.Flatten(), linear1=nn.Linear(512, 100), relu2=nn.ReLU(),
+        linear2=nn.Linear(100, 10),
+    )  # fmt: skip
+    statistics = (0.4914, 0.4822, 0.4465), (0.2471, 0.2435, 0.2616)
+    return trained(network, "cifar10_resnet4b", statistics)
+
+
+def cifar_lenet():
+    network = chain(
+        conv1=nn.Conv2d(3, 6, 5), relu1=nn.ReLU(), pool1=nn.MaxPool2d(2),
+        conv2=nn.Conv2d(6, 16, 5), relu2=nn.ReLU(), pool2=nn.MaxPool2d(2), flatten=nn.Flatten(),
+        fc1=nn.Linear(400, 120), relu3=nn.ReLU(), fc2=nn.Linear(120, 84), relu4=nn.ReLU(),
+        fc3=nn.Linear(84, 10),
+    )  # fmt: skip
+    mean, std = (125.307, 122.95, 113.865), (62.9932, 62.0887, 66.7048)
+    return trained(network, "cifar10_lenet", ([m / 255 for m in mean], [s / 255 for s in std]))
+
+
+def mnist_lenet():
+    network = chain(
+        conv1=nn.Conv2d(1, 32, 3, 1, 1), relu1=nn.ReLU(), pool1=nn.MaxPool2d(2),
+        conv2=nn.Conv2d(32, 64, 3, 1, 1), relu2=nn.ReLU(), pool2=nn.MaxPool2d(2),
+        flatten=nn.Flatten(), linear1=nn.Linear(3136, 200), relu3=nn.ReLU(),
+        linear2=nn.Linear(200, 10),
+    )  # fmt: skip
+    return trained(network, "mnist_lenet")
+
+
+def mnist_trades():
+    features = chain(
+        conv1=nn.Conv2d(1, 32, 3), relu1=nn.ReLU(),
+        conv2=nn.Conv2d(32, 32, 3), relu2=nn.ReLU(), pool1=nn.MaxPool2d(2),
+        conv3=nn.Conv2d(32, 64, 3), relu3=nn.ReLU(),
+        conv4=nn.Conv2d(64, 64, 3), relu4=nn.ReLU(), pool2=nn.MaxPool2d(2),
+    )  # fmt: skip
+    classifier = chain(
+        fc1=nn.Linear(1024, 200), relu1=nn.ReLU(), fc2=nn.Linear(200, 200), relu2=nn.ReLU(),
+        fc3=nn.Linear(200, 10),
+    )  # fmt: skip
+    network = chain(feature_extractor=features, flatten=nn.Flatten(), classifier=classifier)
+    return trained(network, "mnist_trades")
+
+
+def imagenet_model(name):
+    network = timm.create_model(name, pretrained=True)
+    return nn.Sequential(Standardize(*IMAGENET_STATISTICS), network).eval()
+
+
+def resnet18():
+    return imagenet_model("resnet18.tv_in1k")
+
+
+def vgg16():
+    return imagenet_model("vgg16.tv_in1k")
+
+
+# The test sets are read without yoao, so that a fault in its loaders cannot flatter it.
+
+
+def cifar10(rows):
+    with np.load(data_root() / "cifar10" / "test.npz") as file:
+        images, labels = torch.tensor(file["images"][rows]), torch.tensor(file["labels"][rows])
+    return images.permute(0, 3, 1, 2).contiguous() / 255, labels
+
+
+def mnist(rows):
+    def read(name, header):
+        content = gzip.decompress((data_root() / "mnist" / name).read_bytes())
+        return np.frombuffer(content, np.uint8, offset=header)
+
+    images = read("t10k-images-idx3-ubyte.gz", 16).reshape(-1, 1, 28, 28)
+    labels = read("t10k-labels-idx1-ubyte.gz", 8)
+    return torch.tensor(images[rows]) / 255, torch.tensor(labels[rows]).long()
+
+
+def imagenet(rows):
+    with (data_root() / "imagenet_classes.csv").open() as file:
+        index = {row["wnid"]: int(row["index"]) for row in csv.DictReader(file)}
+    files = sorted((data_root() / "imagenet").glob("*/*.JPEG"))[rows]
+    prepare = T.Compose([T.Resize(256), T.CenterCrop(224), T.ToTensor()])
+    images = torch.stack([prepare(Image.open(file).convert("RGB")) for file in files])
+    return images, torch.tensor([index[file.parent.name] for file in files])
+
+
+TEST_SETS = {
+    resnet20: cifar10, resnet56: cifar10, resnet4b: cifar10, cifar_lenet: cifar10,
+    mnist_lenet: mnist, mnist_trades: mnist, resnet18: imagenet, vgg16: imagenet,
+}  # fmt: skip
+
+
+def correctly_classified(build, count, start=0):
+    """A model, and those of `count` test images that it gets right, with their labels."""
+    model = build()
+    images, labels = TEST_SETS[build](slice(start, start + count))
+    with torch.no_grad():
+        right = torch.cat([model(batch).argmax(1) for batch in images.split(16)]) == labels
+    return model, images[right], labels[right]

@@ -1,0 +1,3 @@
+from yoao.cli.app import main
+
+main()

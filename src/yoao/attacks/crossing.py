@@ -1,0 +1,128 @@
+"""Finds where a ray crosses the decision boundary, with forward passes only."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from yoao.core.problem import Problem, where
+from yoao.core.ray import Ray
+from yoao.core.rows import Rows
+
+GROWTH = 3.0  # the most that a trial may gain over the last, until the crossing is bracketed
+
+
+@dataclass
+class Trial(Rows):
+    """A place on the ray, what it gains by the linear model, and the true margin there."""
+
+    t: Tensor
+    gain: Tensor
+    distance: Tensor
+    margin: Tensor
+
+
+@dataclass
+class Bracket(Rows):
+    start: Trial
+    near: Trial  # the furthest trial short of the boundary
+    far: Trial  # the nearest trial beyond it; infinite until there is one
+    last: Trial
+
+    @property
+    def closed(self) -> Tensor:
+        return self.far.t.isfinite()
+
+    def add(self, trial: Trial) -> "Bracket":
+        crossed = trial.margin < 0
+        near, far = self.near.where(~crossed, trial), self.far.where(crossed, trial)
+        return Bracket(self.start, near, far, trial)
+
+    def root(self, a: Trial, b: Trial) -> Tensor:
+        """The gain at which the margin reaches 0, by a secant.
+
+        Margins flatten as a ray goes on, and fall nearly in a line against log(gain + 2·margin).
+        """
+        shift = 2 * self.start.margin
+        u, v = (a.gain + shift).log(), (b.gain + shift).log()
+        return (v + b.margin * (v - u) / (a.margin - b.margin)).exp() - shift
+
+    def next_gain(self, root: Tensor, tolerance: float) -> Tensor:
+        inside = (root > self.near.gain) & (root < self.far.gain)
+        root = root.where(inside, self.root(self.near, self.far).where(self.closed, torch.inf))
+        # Aim past the root, by less the less it is a guess.
+        past = (0.003 + 0.3 * (root / self.last.gain - 1).abs()).clamp(max=tolerance / 2)
+        limit = self.far.gain.where(self.closed, GROWTH * self.last.gain)
+        return torch.fmin(root * (1 + past), limit)
+
+    def is_believable(self) -> Tensor:
+        """Whether a secant can be trusted not to have jumped over a nearer crossing."""
+        drop = (self.start.margin - self.far.margin) / self.far.gain
+        linear = (drop > 0.5) & (drop < 1.5)
+        return linear | (GROWTH * self.near.distance >= self.far.distance)
+
+
+def find_crossing(
+    problem: Problem,
+    ray: Ray,
+    margin: Tensor,
+    first: Tensor,
+    *,
+    tolerance: float,
+    trials: int = 14,
+    slope: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Points about `tolerance` or less beyond the crossing, and which rows have one.
+
+    `margin` is the margin at the ray's start, and `first` the gain to try first. `slope` is how
+    fast the margin falls with the gain there, if that is known. A row whose ray does not cross
+    gets its most promising point. The trials go to the caller's own model, so the last successful
+    one is also the example's confirmation.
+    """
+    ends, found = ray.threat.x.clone(), torch.zeros_like(margin, dtype=torch.bool)
+    rows, zero = problem.all_rows(), torch.zeros_like(margin)
+    start, promise = Trial(zero, zero, zero, margin), zero + torch.inf
+    bracket = Bracket(start, start, Trial(promise, promise, promise, zero), start)
+    t, gain = ray.reach(first, tolerance=tolerance / 4)
+    points = ray.at(t)
+    distance = ray.threat.distance(points)
+    for index in range(trials):
+        margin = problem.goal.margin(problem.judge(points)).nan_to_num(torch.inf)
+        previous, bracket = bracket.last, bracket.add(Trial(t, gain, distance, margin))
+        # Far points can have small margins merely because noise flattens all logits.
+        score = margin + 0.05 * gain
+        kept = where((margin < 0) | (~bracket.closed & (score < promise)))
+        ends[rows[kept]], found[rows] = points[kept], bracket.closed
+
+        if index or slope is None:
+            root = bracket.root(previous, bracket.last)
+        else:
+            root = gain + margin / slope
+        t, gain, points, distance = next_trial(ray, bracket, root, tolerance)
+        saves = distance * (1 + tolerance / 2) < bracket.far.distance
+        left = where(saves & (gain > bracket.near.gain))
+        if not len(left):
+            break
+        problem, ray, bracket = problem[left], ray[left], bracket[left]
+        state = rows, promise.minimum(score), t, gain, points, distance
+        rows, promise, t, gain, points, distance = (values[left] for values in state)
+    return ends, found
+
+
+def next_trial(
+    ray: Ray, bracket: Bracket, root: Tensor, tolerance: float
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Its t, gain, point and distance."""
+    aim, last = bracket.next_gain(root, tolerance), bracket.last
+    t, gain = ray.reach(aim, last.t * (aim / last.gain).sqrt(), tolerance / 8)
+    if len(doubtful := where(bracket.closed & ~bracket.is_believable())):
+        halfway = bracket.far.distance[doubtful] / 2
+        t[doubtful] = t[doubtful].minimum(ray[doubtful].go(halfway, t[doubtful]))
+        gain = ray.gain(t)
+    if ray.threat.has_whole_distances:
+        # A few percent in gain can be worth a whole level or entry.
+        whole = t.minimum(bracket.far.t).ceil() - 1
+        t = whole.where((whole > bracket.near.t) & (whole * (1 + 2 * tolerance) >= t), t)
+        gain = ray.gain(t)
+    points = ray.at(t)
+    return t, gain, points, ray.threat.distance(points)

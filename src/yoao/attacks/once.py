@@ -1,0 +1,38 @@
+"""`once`: one gradient, then forward passes only."""
+
+from dataclasses import replace
+
+from torch import Tensor
+
+from yoao.attacks.crossing import find_crossing
+from yoao.core.goals import Goal
+from yoao.core.problem import Opening, Problem, where
+from yoao.core.ray import Ray
+
+MARGIN_GRADIENT = Opening("margin", Goal.margin, smoothing=1.0)
+
+
+def once(problem: Problem, *, steps: int = 20, tolerance: float = 0.08) -> Tensor:
+    """Follow the margin's gradient at x, within the range and on the grid, until it crosses.
+
+    One gradient gives a good direction but a poor length, so the length is searched for, to within
+    `tolerance`. A row whose ray never crosses starts again from the ray's most promising point,
+    until it has had `steps` gradients.
+    """
+    points, rows = problem.x.clone(), problem.all_rows()
+    logits, gradient = problem.clean, problem.opening
+    assert gradient is not None
+    for step in range(steps):
+        start = points[rows]
+        if step:
+            logits, gradient = problem.differentiate(start, Goal.margin, MARGIN_GRADIENT.smoothing)
+        problem.count_step()
+        margin = problem.goal.margin(logits).abs()
+        ray = Ray.up(-gradient, replace(problem.threat, x=start))
+        ends, found = find_crossing(problem, ray, margin, 1.1 * margin, tolerance=tolerance)
+        points[rows] = ends
+        left = where(~found & (ends != start).any(1))
+        if not len(left):
+            break
+        rows, problem = rows[left], problem[left]
+    return points

@@ -1,0 +1,64 @@
+"""The attack of "You Only Attack Once: Single-step DeepFool Algorithm", in its two readings.
+
+docs/paper.md explains how they differ.
+"""
+
+import torch
+from torch import Tensor
+
+from yoao.attacks.deepfool import step_to_planes, strongest_rivals
+from yoao.core.goals import logit
+from yoao.core.norms import TINY, dot
+from yoao.core.problem import Opening, Problem, unsolved
+
+RIVALS_AT_ONCE = 16  # bounds the memory that their gradients take
+TOP_LOGIT_GRADIENT = Opening("top logit", lambda goal, logits: logit(logits, goal.labels))
+
+
+def yoao(problem: Problem, *, steps: int = 1, overshoot: float = 0.02) -> Tensor:
+    """The paper's text: DeepFool's step, to the class with the largest gradient difference."""
+
+    def steepest(rows: Tensor, live: Problem, u: Tensor) -> tuple[Tensor, Tensor]:
+        return largest_difference(live, u, strongest_rivals(live, live.clean.shape[1]))
+
+    return step_to_planes(problem, problem.x, steepest, steps, overshoot)
+
+
+def largest_difference(problem: Problem, u: Tensor, rivals: Tensor) -> tuple[Tensor, Tensor]:
+    """f and w = g_k − g_c for k = argmax ‖g_k − g_c‖₂ among `rivals` (Equation 2)."""
+    rows = problem.all_rows()
+    best_f, best_w = torch.zeros_like(u[:, 0]), torch.zeros_like(u)
+    for group in rivals.split(RIVALS_AT_ONCE, dim=1):
+        f, w = problem.gaps(u, group, problem.goal.labels)
+        size, k = w.norm(dim=2).max(1)
+        larger = size > best_w.norm(dim=1)
+        best_f[larger], best_w[larger] = f[rows, k][larger], w[rows, k][larger]
+    return best_f, best_w
+
+
+def yoao_released(
+    problem: Problem, *, steps: int = 1, rivals: int = 9, overshoot: float = 0.02
+) -> Tensor:
+    """The steps that the authors' code takes (dawei7777/YOAO, commit 5c8954e).
+
+    c is the top class and l the weakest of its `rivals`. Unlike there, every iterate is a valid
+    input, and only the gradients that reach the result are computed.
+    """
+    weakest = strongest_rivals(problem, rivals)[:, -1]
+    x, u, r = problem.x, problem.x.clone(), torch.zeros_like(problem.x)
+    g_l = torch.zeros_like(x)
+    for step, (rows, live) in enumerate(unsolved(problem, u, steps)):
+        if step == 0:
+            # There g_l is still in the gradient's buffer, and cancels out of g_l − g_c.
+            assert live.opening is not None
+            z, w = live.clean, -live.opening
+        else:
+            if step == 1:  # g_l is taken at x and never refreshed
+                g_l[rows] = live.logit_gradient(x[rows], weakest[rows])[1]
+            z, g_c = live.logit_gradient(u[rows], live.goal.labels)
+            w = g_l[rows] - g_c
+        w = live.threat.masked(w)
+        f = logit(z, live.goal.labels) - logit(z, weakest[rows])
+        r[rows] = (1 + overshoot) * (r[rows] + (f.abs() / dot(w, w).clamp(min=TINY))[:, None] * w)
+        u[rows] = live.threat.project(x[rows] + r[rows])
+    return u

@@ -1,0 +1,29 @@
+"""`yoao demo`: the main job, on photos that scikit-image ships."""
+
+import shutil
+from importlib.resources import files
+from itertools import count
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from yoao.cli.attack import AttackCommand
+
+MODEL = "timm:resnet18.a1_in1k"
+CREDITS = {
+    "astronaut.png": "NASA, public domain",
+    "chelsea.png": "Stefan van der Walt, CC0",
+    "coffee.png": "Rachel Michetti, CC0",
+    "rocket.jpg": "SpaceX, public domain",
+}
+
+
+def run_demo(out: Path | None, overwrite: bool) -> None:
+    if out is None:
+        names = (Path("yoao-demo" + (f"-{number}" if number > 1 else "")) for number in count(1))
+        out = next(name for name in names if overwrite or not name.exists())
+    credits = "; ".join(f"{name} ({maker})" for name, maker in CREDITS.items())
+    with TemporaryDirectory() as photos:
+        for name in CREDITS:
+            shutil.copy(str(files("skimage") / "data" / name), photos)
+        title = f"photos from scikit-image: {credits}"
+        AttackCommand(MODEL, Path(photos), out, overwrite=overwrite, data_title=title).run()

@@ -1,0 +1,63 @@
+"""From the text of an option to its value."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from yoao.core.classifier import Normalize
+from yoao.data.classes import look_up
+from yoao.data.pictures import channels_first, open_picture
+from yoao.errors import InputError, brief
+
+
+def numbers(text: str, option: str, example: str) -> tuple[float, ...]:
+    try:
+        return tuple(float(part) for part in text.split(","))
+    except ValueError:
+        raise InputError(f"{option} cannot be read from {text!r}; write it as {example}.") from None
+
+
+def parse_bounds(text: str) -> Any:
+    return numbers(text, "--bounds", "0,255")
+
+
+def parse_normalize(text: str | None) -> Normalize | None:
+    if text is None:
+        return None
+    mean, _, std = text.partition(":")
+    example = "0.485,0.456,0.406:0.229,0.224,0.225"
+    return numbers(mean, "--normalize", example), numbers(std, "--normalize", example)
+
+
+def parse_levels(text: str) -> int | None:
+    if text.lower() not in ("256", "auto", "none"):
+        raise InputError(f"--levels must be 256, which a PNG file holds, or none; not {text!r}.")
+    return None if text.lower() == "none" else 256
+
+
+def parse_target(text: str | None, names: Sequence[str], ids: Sequence[str] | None) -> int | None:
+    if text is None:
+        return None
+    for table in names, ids or ():
+        if index := look_up([text], table):
+            return index[text]
+    if text.isdecimal():
+        return int(text)
+    raise InputError(f"The model has no single class named {text!r}; give the target's index.")
+
+
+def parse_device(text: str | None) -> torch.device:
+    try:
+        device = torch.device(text or ("cuda" if torch.cuda.is_available() else "cpu"))
+        return torch.zeros(1, device=device).device
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(
+            f"The device {text!r} cannot be used ({brief(error)}); try cpu."
+        ) from error
+
+
+def read_mask(path: Path | None) -> Tensor | None:
+    return None if path is None else channels_first(open_picture(path).convert("L")) > 127

@@ -1,0 +1,190 @@
+"""The only way to the model: it splits work into batches and counts the passes."""
+
+import math
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from yoao.core.classifier import Classifier, out_of_memory, spread
+from yoao.core.smoothing import Smoothing
+from yoao.core.tuning import Recorder, TunedView, counting_saved_bytes, has_fast_bfloat16
+from yoao.errors import InputError, brief
+
+# From the logits of the rows in a slice, the (rows,) or (rows, k) values to differentiate.
+Objective = Callable[[Tensor, slice], Tensor]
+
+CPU_BATCH_BYTES = 400 << 20
+# Tuning costs a few passes and a copy of the weights. It pays once gradient passes have moved
+# about this many bytes of activations.
+WORTH_TUNING_BYTES = 100 << 20
+HALF_ERROR = 0.02  # the most that bfloat16 may move the logits, as a share of their spread
+
+
+@dataclass(frozen=True)
+class Cost:
+    """What has been spent on each row of a pool."""
+
+    steps: Tensor
+    forwards: Tensor
+    backwards: Tensor
+    bad_gradient: Tensor  # whether one was all zero, or had entries that were not finite
+
+    @classmethod
+    def zero(cls, count: int, device: torch.device) -> "Cost":
+        steps, forwards, backwards = torch.zeros(3, count, dtype=torch.long, device=device)
+        return cls(steps, forwards, backwards, steps.bool())
+
+
+class Probe:
+    """Takes and returns flat rows; `rows` says whose account in `cost` a pass goes to."""
+
+    def __init__(self, classifier: Classifier, shape: torch.Size, batch_size: int | None) -> None:
+        self.classifier, self.shape = classifier, shape
+        self.cost = Cost.zero(0, classifier.device)
+        self.view: TunedView | None = None
+        # How far the view's logits may be from the model's own, as a share of their spread.
+        self.doubt = 0.0
+        self.activation_bytes: int | None = None
+        self._fit_batch = batch_size is None
+        # Small enough for any model, until `prepare` has measured this one.
+        self._safe_batch_size = min(max(2**16 // math.prod(shape), 4), 64)
+        self.batch_size = batch_size or self._safe_batch_size
+
+    def prepare(self, x: Tensor, count: int, gradients: int, allow_half: bool) -> None:
+        """Fit the batch size, and tune the model if `gradients` for `count` inputs repay that."""
+        if count * max(gradients // 4, 1) <= self._safe_batch_size:
+            return
+        rows = slice(min(2, self.batch_size))
+        x = x[rows]
+        recorder = Recorder()
+        try:
+            with torch.enable_grad(), counting_saved_bytes() as saved, recorder:
+                reference = self._call(x.clone().requires_grad_()).detach()
+        except (RuntimeError, MemoryError, InputError):
+            return  # The run proper meets the same fault, and explains it.
+        self.cost.forwards[rows] += 1
+        self.activation_bytes = max(sum(saved.values()), x.nbytes) // len(x)
+        if self._fit_batch:
+            self.batch_size = fitting_batch_size(self.activation_bytes, x.device)
+        work = self.activation_bytes * count * gradients
+        if work < WORTH_TUNING_BYTES or self.classifier.randomised:
+            return
+        allow_half &= self.classifier.dtype == torch.float32 and has_fast_bfloat16(x.device)
+        rounding = float((self.classifier.guard(reference) / spread(reference)).min())
+        for half in (True, False) if allow_half else (False,):
+            self.view = TunedView(recorder, half)
+            error = self._view_error(x, reference)
+            self.cost.forwards[rows] += 1
+            if error <= (HALF_ERROR if half else rounding):
+                self.doubt = max(4 * error, HALF_ERROR if half else rounding)
+                return
+        self.view, self.doubt = None, 0.0
+
+    def logits(self, x: Tensor, rows: Tensor) -> Tensor:
+        """The answer of the caller's own model."""
+        (logits,) = self._in_batches(lambda part: (self._call(x[part]),), len(x))
+        self.cost.forwards[rows] += 1
+        return logits
+
+    def differentiate(
+        self, x: Tensor, rows: Tensor, objective: Objective, smoothing: float = 0.0
+    ) -> tuple[Tensor, Tensor]:
+        """The logits, and the objective's gradients: (rows, entries) or (rows, k, entries)."""
+
+        def run(part: slice) -> tuple[Tensor, Tensor]:
+            with torch.enable_grad():
+                inputs = x[part].detach().requires_grad_()
+                logits = self._call_for_gradient(inputs, smoothing)
+                values = objective(logits, part)
+                columns = values.unbind(1) if values.ndim == 2 else [values]
+                found = [
+                    input_gradient(column.sum(), inputs, keep=column is not columns[-1])
+                    for column in columns
+                ]
+            return logits.detach(), torch.stack(found, 1) if values.ndim == 2 else found[0]
+
+        logits, gradients = self._in_batches(run, len(x))
+        self.cost.forwards[rows] += 1
+        self.cost.backwards[rows] += gradients.shape[1] if gradients.ndim == 3 else 1
+        sizes = torch.linalg.vector_norm(gradients.flatten(1), dim=1)
+        self.cost.bad_gradient[rows] |= ~sizes.isfinite() | (sizes == 0)
+        if not sizes.isfinite().all():
+            gradients.nan_to_num_(0, 0, 0)
+        return logits, gradients
+
+    def _call(self, x: Tensor) -> Tensor:
+        return self.classifier(x.view(-1, *self.shape))
+
+    def _call_for_gradient(self, x: Tensor, smoothing: float) -> Tensor:
+        with ExitStack() as stack:
+            if smoothing:
+                stack.enter_context(Smoothing(smoothing, len(x)))
+            if self.view is None:
+                return self._call(x)
+            try:
+                with self.view.applied(x.device):
+                    logits = self._call(x)
+                if logits.isfinite().all():
+                    return logits
+            except RuntimeError as error:
+                if out_of_memory(error):
+                    raise
+            self.view = None  # It does not hold for these inputs.
+            return self._call(x)
+
+    def _view_error(self, x: Tensor, reference: Tensor) -> float:
+        logits = self._call_for_gradient(x, smoothing=0.0)
+        if self.view is None:
+            return math.inf
+        return float(((logits - reference).abs().amax(1) / spread(reference)).max())
+
+    def _in_batches(self, run: Callable[[slice], tuple[Tensor, ...]], count: int) -> list[Tensor]:
+        outputs: list[Tensor] = []
+        start = 0
+        while start < count:
+            # Equal batches, so that no pass pays its fixed cost for a few rows.
+            size = math.ceil((count - start) / math.ceil((count - start) / self.batch_size))
+            part = slice(start, start + size)
+            try:
+                pieces = run(part)
+            except (RuntimeError, MemoryError) as error:
+                if not out_of_memory(error):
+                    raise
+                if size == 1:
+                    raise InputError(
+                        f"Memory ran out on a single input of shape {tuple(self.shape)}; "
+                        "use smaller inputs or a device with more memory."
+                    ) from error
+                self.batch_size = size // 2
+                continue
+            if size == count:
+                return list(pieces)
+            outputs = outputs or [piece.new_empty(count, *piece.shape[1:]) for piece in pieces]
+            for output, piece in zip(outputs, pieces, strict=True):
+                output[part] = piece
+            start += size
+        return outputs
+
+
+def fitting_batch_size(activation_bytes: int, device: torch.device) -> int:
+    if device.type == "cuda":
+        budget, most = torch.cuda.mem_get_info(device)[0] // 3, 2048
+    else:
+        budget, most = CPU_BATCH_BYTES, 128  # Beyond this the processor's cache stops helping.
+    return min(2 ** int(math.log2(max(budget // activation_bytes, 1))), most)
+
+
+def input_gradient(value: Tensor, inputs: Tensor, keep: bool) -> Tensor:
+    # Asking for this gradient alone skips the weights' gradients and leaves their `.grad` be.
+    try:
+        return torch.autograd.grad(value, inputs, retain_graph=keep)[0].contiguous()
+    except RuntimeError as error:
+        if out_of_memory(error):
+            raise
+        raise InputError(
+            f"The model gives no gradient for its input ({brief(error)}); remove any detach, "
+            "no_grad, inference_mode or NumPy step between its input and its output."
+        ) from error

@@ -1,0 +1,125 @@
+"""What an attack is handed: inputs, a goal, a threat and a way to the model."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from yoao.core.classifier import spread
+from yoao.core.goals import Goal, logit
+from yoao.core.probe import Probe
+from yoao.core.threat import Threat
+
+# From a goal and its rows' logits, the (rows,) or (rows, k) values to differentiate.
+Loss = Callable[[Goal, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Opening:
+    """A gradient at x that an attack starts with, so that the clean pass can take it too."""
+
+    name: str
+    loss: Loss
+    smoothing: float = 0.0
+
+
+@dataclass(frozen=True)
+class Verdicts:
+    """For each row of a pool, the last point that the caller's model confirmed, and its logits."""
+
+    points: Tensor
+    logits: Tensor
+
+    @classmethod
+    def none(cls, x: Tensor, clean: Tensor) -> "Verdicts":
+        return cls(torch.full_like(x, math.nan), torch.full_like(clean, math.nan))
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Some rows of a pool. Points are flat, (rows, entries); `probe.shape` is one input's shape."""
+
+    probe: Probe
+    goal: Goal
+    threat: Threat
+    clean: Tensor  # the logits at x
+    opening: Tensor | None  # the gradient at x, for a method that has an Opening
+    rows: Tensor  # the rows' places in the pool
+    verdicts: Verdicts
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, rows: Tensor) -> "Problem":
+        """The same problem on fewer rows, given as increasing indices."""
+        if len(rows) == len(self):
+            return self
+        opening = None if self.opening is None else self.opening[rows]
+        parts = self.goal[rows], self.threat[rows], self.clean[rows], opening, self.rows[rows]
+        return Problem(self.probe, *parts, self.verdicts)
+
+    @property
+    def x(self) -> Tensor:
+        return self.threat.x
+
+    def within(self, threat: Threat) -> "Problem":
+        return replace(self, threat=threat)
+
+    def all_rows(self) -> Tensor:
+        return torch.arange(len(self), device=self.x.device)
+
+    def count_step(self) -> None:
+        self.probe.cost.steps[self.rows] += 1
+
+    def judge(self, points: Tensor) -> Tensor:
+        """The logits of the caller's own model. A success is kept for the verifier."""
+        logits = self.probe.logits(points, self.rows)
+        reached = where(self.goal.reached(logits))
+        self.verdicts.points[self.rows[reached]] = points[reached]
+        self.verdicts.logits[self.rows[reached]] = logits[reached]
+        return logits
+
+    def differentiate(
+        self, points: Tensor, loss: Loss, smoothing: float = 0.0
+    ) -> tuple[Tensor, Tensor]:
+        """The logits at `points` and the gradients of `loss`, both from the tuned view."""
+        return self.probe.differentiate(
+            points, self.rows, lambda logits, part: loss(self.goal[part], logits), smoothing
+        )
+
+    def gaps(self, points: Tensor, rivals: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
+        """f_k = z_k − z_c for each class k in `rivals` and c in `classes`, and its gradient w_k."""
+
+        def gap(logits: Tensor, part: slice) -> Tensor:
+            return logits.gather(1, rivals[part]) - logits.gather(1, classes[part, None])
+
+        logits, w = self.probe.differentiate(points, self.rows, gap)
+        return gap(logits, slice(None)), self.threat.masked(w)
+
+    def logit_gradient(self, points: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
+        return self.probe.differentiate(
+            points, self.rows, lambda logits, part: logit(logits, classes[part])
+        )
+
+    def surely_reached(self, logits: Tensor) -> Tensor:
+        """For logits from the tuned view: would the caller's own model agree?"""
+        return self.goal.margin(logits) + self.probe.doubt * spread(self.clean) < 0
+
+
+def where(condition: Tensor) -> Tensor:
+    return condition.nonzero()[:, 0]
+
+
+def unsolved(problem: Problem, points: Tensor, steps: int) -> Iterator[tuple[Tensor, Problem]]:
+    """For each step, the rows still short of the goal. The caller updates `points` in place."""
+    rows = problem.all_rows()
+    for step in range(steps):
+        if step:
+            left = where(~problem.goal.reached(problem.judge(points[rows])))
+            rows, problem = rows[left], problem[left]
+        if not len(rows):
+            return
+        problem.count_step()
+        yield rows, problem

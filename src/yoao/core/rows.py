@@ -1,0 +1,17 @@
+"""Records that hold one entry per row, so that an attack can drop finished rows in one line."""
+
+from typing import Self
+
+from torch import Tensor
+
+
+class Rows:
+    """A base for dataclasses whose fields are tensors, other such records, or None."""
+
+    def __getitem__(self, rows: Tensor) -> Self:
+        return type(self)(*(None if v is None else v[rows] for v in vars(self).values()))
+
+    def where(self, condition: Tensor, other: Self) -> Self:
+        """A record with the entries of `other` where `condition` holds."""
+        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
+        return type(self)(*(theirs.where(condition, ours) for ours, theirs in pairs))

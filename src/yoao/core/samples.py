@@ -1,0 +1,73 @@
+"""A run of consecutive inputs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from yoao.errors import InputError, brief
+
+
+@dataclass(frozen=True)
+class Samples:
+    inputs: Tensor
+    labels: Tensor | None
+
+    @classmethod
+    def checked(cls, inputs: Any, labels: Any) -> "Samples":
+        inputs = as_tensor(inputs, "inputs")
+        if not inputs.is_floating_point():
+            raise InputError(
+                f"The inputs are {inputs.dtype}, which cannot hold a perturbation; "
+                "pass floating-point pixels, such as images / 255."
+            )
+        if inputs.ndim < 2 or not inputs.numel():
+            raise InputError(
+                f"The inputs have shape {tuple(inputs.shape)}; pass a batch of at least one input."
+            )
+        if labels is None:
+            return cls(inputs, None)
+        labels = as_classes(labels, "labels")
+        if len(labels) != len(inputs):
+            raise InputError(
+                f"There are {len(labels)} labels for inputs of shape {tuple(inputs.shape)}; "
+                "pass one for each input, with the batch as the first axis."
+            )
+        return cls(inputs, labels)
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def __getitem__(self, rows: slice) -> "Samples":
+        return Samples(self.inputs[rows], None if self.labels is None else self.labels[rows])
+
+    @classmethod
+    def joined(cls, parts: Sequence["Samples"]) -> "Samples":
+        if len(parts) == 1:
+            return parts[0]
+        labels = [part.labels for part in parts if part.labels is not None]
+        return cls(
+            torch.cat([part.inputs for part in parts]), torch.cat(labels) if labels else None
+        )
+
+
+def as_tensor(values: Any, name: str) -> Tensor:
+    try:
+        return values.detach() if isinstance(values, Tensor) else torch.tensor(values)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"The {name} are not a tensor ({brief(error)}); convert them.") from error
+
+
+def as_classes(values: Any, name: str) -> Tensor:
+    classes = as_tensor(values, name)
+    if classes.ndim > 1 and classes.numel() != len(classes):
+        raise InputError(
+            f"The {name} have shape {tuple(classes.shape)}; pass one class index for each input, "
+            "such as the argmax of one-hot rows."
+        )
+    whole = classes.long()
+    if (whole != classes).any() or (whole < 0).any():
+        raise InputError(f"The {name} must be class indices: whole numbers from 0.")
+    return whole.reshape(-1)

@@ -1,0 +1,118 @@
+"""What an attack may change."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from yoao.core.norms import L0, Linf, Norm
+
+# Single-precision error that a value may carry and still count as on the grid, in levels.
+GRID_TOLERANCE = 1e-3
+
+
+@dataclass(frozen=True)
+class Threat:
+    """The points allowed around each row of `x`, which is flat: (rows, entries)."""
+
+    x: Tensor
+    norm: Norm
+    eps: float | None = None
+    bounds: tuple[float, float] | None = (0.0, 1.0)
+    levels: int | None = None
+    mask: Tensor | None = None
+    # Inputs such as k·(1/255) miss k/255 by a rounding error, which must not count as a change.
+    nearly_on_grid: bool = False
+
+    def __getitem__(self, rows: Tensor) -> "Threat":
+        return replace(self, x=self.x[rows], mask=None if self.mask is None else self.mask[rows])
+
+    @property
+    def span(self) -> float:
+        """The width of the valid range: the unit of lengths that papers give for [0, 1]."""
+        return self.bounds[1] - self.bounds[0] if self.bounds else 1.0
+
+    @property
+    def level(self) -> float:
+        """The spacing of the grid, or 0 without one."""
+        return self.span / (self.levels - 1) if self.levels else 0.0
+
+    @property
+    def has_whole_distances(self) -> bool:
+        """Distances count entries or levels. A ray's t, rounded up, is then that count."""
+        return isinstance(self.norm, L0) or (isinstance(self.norm, Linf) and bool(self.levels))
+
+    def distance(self, points: Tensor) -> Tensor:
+        return self.norm.size(points - self.x)
+
+    def masked(self, gradients: Tensor) -> Tensor:
+        """Gradients, (rows, entries) or (rows, k, entries), without what may not change."""
+        if self.mask is None:
+            return gradients
+        return gradients * (self.mask if gradients.ndim == 2 else self.mask[:, None])
+
+    def room(self, direction: Tensor) -> Tensor:
+        """How far each entry may move with the sign of `direction`, the budget aside."""
+        if self.bounds:
+            low, high = self.bounds
+            # Arithmetic, as it runs several times faster than `where` on a CPU.
+            room = direction.sign().clamp_(min=0).mul_(high - low).add_(low).sub_(self.x).abs_()
+        else:
+            room = torch.full_like(self.x, math.inf)
+        return room if self.mask is None else room.masked_fill_(~self.mask, 0)
+
+    def project(self, points: Tensor) -> Tensor:
+        """Allowed points close to `points`. Allowed points are returned as they are."""
+        points = self._make_valid(points)
+        if self.eps is None:
+            return points
+        over = (~self._within_budget(points)).nonzero()[:, 0]
+        if len(over):
+            points = points.index_copy(0, over, self[over]._shrink(points[over], self.eps))
+        return points
+
+    def allows(self, points: Tensor) -> Tensor:
+        return (self._make_valid(points) == points).all(-1) & self._within_budget(points)
+
+    def snap(self, points: Tensor) -> Tensor:
+        """The nearest grid values, bit for bit what `pixels / 255` gives for a saved image."""
+        assert self.bounds and self.levels
+        low, steps = self.bounds[0], self.levels - 1
+        if self.bounds == (0, 1):
+            return (points * steps).round_().div_(steps)
+        return (points - low).mul_(steps / self.span).round_().mul_(self.span).div_(steps).add_(low)
+
+    def _make_valid(self, points: Tensor) -> Tensor:
+        if self.bounds:
+            points = points.clamp(*self.bounds)
+        if self.levels:
+            points = self.snap(points)
+            if self.nearly_on_grid:
+                points = self.x.where(points == self.snap(self.x), points)
+        return points if self.mask is None else points.where(self.mask, self.x)
+
+    def _within_budget(self, points: Tensor) -> Tensor:
+        distance = self.distance(points)
+        if self.eps is None:
+            return distance.isfinite()
+        # Adding a perturbation to x and taking x away again rounds it.
+        rounding = torch.finfo(points.dtype).eps * (4 * self.eps + self.x.abs().amax(-1))
+        return distance <= self.eps + rounding
+
+    def _shrink(self, points: Tensor, eps: float) -> Tensor:
+        delta = self.norm.shrink(points - self.x, eps)
+        if self.levels and isinstance(self.norm, Linf):
+            points = self._make_valid(self.x + delta)
+            excess = (points - self.x).abs() > eps + GRID_TOLERANCE * self.level
+            return self._make_valid(points - delta.sign() * excess * self.level)
+        # Rounding can undo the projection: find the largest share of it that still fits.
+        fits = self._within_budget(points := self._make_valid(self.x + delta))
+        if fits.all():
+            return points
+        share = fits.to(delta.dtype)
+        for halving in range(1, 15):
+            trial = (share + 0.5**halving).clamp(max=1)
+            fits = self._within_budget(self._make_valid(self.x + trial[:, None] * delta))
+            share = trial.where(fits, share)
+        return self._make_valid(self.x + share[:, None] * delta)

@@ -1,0 +1,65 @@
+"""The one place where a candidate becomes a claim."""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from yoao.core.problem import Problem, where
+from yoao.core.result import Result, Status
+
+STATUSES: tuple[Status, ...] = "not_fooled", "fooled", "already_wrong", "invalid"
+
+
+def verify(pool: Problem, attacked: Tensor, candidates: Tensor) -> Result:
+    """Judge the `candidates` for the rows `attacked`; the pool's other rows stay as they are.
+
+    Each candidate is made to obey the threat, and succeeds only if the caller's own model says so
+    of that very point.
+    """
+    problem = pool[attacked]
+    points = problem.threat.project(candidates)
+    valid = candidates.sum(1).isfinite()
+    logits = problem.clean.clone()
+
+    # A search that ended on a pass of the caller's model has had its confirmation.
+    confirmed = (points == pool.verdicts.points[problem.rows]).all(1)
+    confirmed &= not pool.probe.classifier.randomised
+    logits[confirmed] = pool.verdicts.logits[problem.rows[confirmed]]
+    allowed = valid & problem.threat.allows(points)
+    if len(fresh := where(allowed & ~confirmed)):
+        logits[fresh] = pool.probe.logits(points[fresh], problem.rows[fresh])
+    valid &= logits.isfinite().all(1)
+    fooled = allowed & problem.goal.reached(logits)
+
+    # A failure keeps its last try, unless that is so near the boundary that it could pass for a
+    # success at another batch size.
+    goal = problem.goal
+    assert goal.guard is not None
+    undecided = ~fooled & replace(goal, guard=-goal.guard).reached(logits)
+    kept = where(valid & allowed & ~undecided)
+    adversarial = pool.x.index_copy(0, attacked[kept], points[kept])
+    final = pool.clean.index_copy(0, attacked[kept], logits[kept])
+
+    readable = pool.clean.isfinite().all(1)
+    wrong = readable & (pool.clean.argmax(1) != pool.goal.labels)
+    code = torch.where(wrong, STATUSES.index("already_wrong"), STATUSES.index("invalid"))
+    code[attacked] = fooled.long().where(valid, STATUSES.index("invalid"))
+    success = code == STATUSES.index("fooled")
+    distance = pool.threat.distance(adversarial).where(success, math.inf)
+    distance[wrong] = 0
+    return Result(
+        adversarial=adversarial.view(-1, *pool.probe.shape),
+        status=[STATUSES[index] for index in code.tolist()],
+        success=success,
+        distance=distance,
+        predicted=final.argmax(1).where(readable, -1),
+        confidence=final.softmax(1).amax(1),
+        label=pool.goal.labels,
+        clean_class=pool.clean.argmax(1).where(readable, -1),
+        clean_confidence=pool.clean.softmax(1).amax(1),
+        steps=pool.probe.cost.steps,
+        forwards=pool.probe.cost.forwards,
+        backwards=pool.probe.cost.backwards,
+    )

@@ -1,0 +1,47 @@
+"""Images on disk, read a pool at a time."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from yoao.core.samples import Samples
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ImageSet(Dataset[Tensor | tuple[Tensor, int]]):
+    """What `load_data` returns: a Dataset of images in [0, 1], with labels where there are any."""
+
+    ids: Sequence[str]
+    labels: Tensor | None
+    shape: tuple[int, ...]  # of one image, channels first
+    pixels: Callable[[slice], Tensor]  # 8-bit or floating-point
+    preprocessing: str
+    class_names: Sequence[str] | None = None
+    unreadable: Mapping[str, str] = field(default_factory=dict)  # the cause by id, as they are met
+    bounds: tuple[float, float] = (0, 1)  # the values that black and white take
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __repr__(self) -> str:
+        return f"ImageSet({len(self)} images of shape {self.shape}, {self.preprocessing})"
+
+    def __getitem__(self, index: int) -> Tensor | tuple[Tensor, int]:
+        index = range(len(self))[index]
+        samples = self.read(slice(index, index + 1))
+        image = samples.inputs[0]
+        return image if samples.labels is None else (image, int(samples.labels[0]))
+
+    def read(self, rows: slice) -> Samples:
+        rows = slice(*rows.indices(len(self)))
+        inputs = self.pixels(rows)
+        if inputs.dtype == torch.uint8:
+            low, high = self.bounds
+            inputs = inputs.float().mul_(high - low).div_(255).add_(low)
+        inputs = inputs.float()
+        if self.unreadable:
+            inputs[[name in self.unreadable for name in self.ids[rows]]] = torch.nan
+        return Samples(inputs, None if self.labels is None else self.labels[rows])

@@ -1,0 +1,84 @@
+"""Whatever the caller passed as data, as pools of samples."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sized
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from yoao.core.samples import Samples
+from yoao.data.imageset import ImageSet
+from yoao.errors import InputError, brief
+
+PoolSize = Callable[[int], int]  # from the entries of one input to the rows of a pool
+
+
+def count_inputs(data: Any) -> int | None:
+    """How many inputs to expect, where that is known in advance."""
+    if isinstance(data, DataLoader):
+        data = data.dataset if isinstance(data.dataset, IterableDataset) else data.sampler
+    elif isinstance(data, Tensor | np.ndarray) and not data.ndim:
+        return None
+    return len(data) if isinstance(data, Sized) else None
+
+
+def pools(data: Any, labels: Any, size: PoolSize) -> Iterator[Samples]:
+    if isinstance(data, Tensor | np.ndarray):
+        return regrouped([Samples.checked(data, labels)], size)
+    if not isinstance(data, Dataset | DataLoader):
+        raise InputError(
+            f"The data is a {type(data).__name__}; pass a tensor, a Dataset, a DataLoader, "
+            "or what yoao.load_data returns for a path."
+        )
+    if labels is not None:
+        raise InputError("A Dataset or DataLoader carries its own labels; leave `labels` out.")
+    if isinstance(data, ImageSet):
+        return read_ahead(data, size(math.prod(data.shape)))
+    loader = data if isinstance(data, DataLoader) else DataLoader(data, batch_size=32)
+    return regrouped(unpacked(loader), size)
+
+
+def read_ahead(data: ImageSet, size: int) -> Iterator[Samples]:
+    """Decodes the next pool while the caller works on this one."""
+    with ThreadPoolExecutor(1) as reader:
+        coming = reader.submit(data.read, slice(0, size))
+        for start in range(size, len(data), size):
+            ready, coming = coming.result(), reader.submit(data.read, slice(start, start + size))
+            yield ready
+        yield coming.result()
+
+
+def unpacked(loader: Iterable[Any]) -> Iterator[Samples]:
+    try:
+        for batch in loader:
+            inputs, *rest = batch if isinstance(batch, tuple | list) else [batch]
+            yield Samples.checked(inputs, rest[0] if rest else None)
+    except (TypeError, RuntimeError) as error:
+        raise InputError(
+            f"The data cannot be read in batches ({brief(error)}); each item must be a tensor, "
+            "or a (tensor, label) pair, and all of one size."
+        ) from error
+
+
+def regrouped(batches: Iterable[Samples], size: PoolSize) -> Iterator[Samples]:
+    waiting: list[Samples] = []
+    shape = None
+    for batch in batches:
+        shape = shape or batch.inputs.shape[1:]
+        if batch.inputs.shape[1:] != shape:
+            raise InputError(
+                f"The inputs change shape from {tuple(shape)} to {tuple(batch.inputs.shape[1:])}; "
+                "resize them to one size."
+            )
+        while len(batch) >= (missing := size(math.prod(shape)) - sum(map(len, waiting))):
+            yield Samples.joined([*waiting, batch[:missing]])
+            waiting, batch = [], batch[missing:]
+        if len(batch):
+            waiting.append(batch)
+    if waiting:
+        yield Samples.joined(waiting)
+    elif shape is None:
+        raise InputError("The data is empty; pass at least one input.")

@@ -1,0 +1,1 @@
+"""Models by name, with their preprocessing."""

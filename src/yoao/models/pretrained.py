@@ -1,0 +1,42 @@
+"""A published network together with what is needed to feed it and to read its answer."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from PIL.Image import Image
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """How a photo becomes an input: `resize` gives 8-bit pixels of `shape`."""
+
+    shape: tuple[int, int, int]
+    resize: Callable[[Image], Tensor]
+    description: str
+
+
+class Pretrained(nn.Module):
+    """Takes pixels in [0, 1]. A user's own module may carry the same attributes."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(
+        self,
+        network: nn.Module,
+        normalization: tuple[Sequence[float], Sequence[float]],
+        preprocessing: Preprocessing,
+        class_names: Sequence[str] | None,
+        class_ids: Sequence[str] | None,
+    ) -> None:
+        super().__init__()
+        self.network, self.normalization, self.preprocessing = network, normalization, preprocessing
+        self.class_names, self.class_ids = class_names, class_ids
+        for name, values in zip(("mean", "std"), normalization, strict=True):
+            self.register_buffer(name, torch.tensor(values).view(-1, 1, 1), persistent=False)
+        self.eval()
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.network((pixels - self.mean) / self.std)

@@ -1,0 +1,125 @@
+"""From a pool of samples and the settings to a Problem: the checks and the clean pass."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from yoao.core.classifier import spread
+from yoao.core.goals import Goal
+from yoao.core.probe import Probe
+from yoao.core.problem import Opening, Problem, Verdicts, where
+from yoao.core.samples import as_classes, as_tensor
+from yoao.core.threat import GRID_TOLERANCE, Threat
+from yoao.errors import InputError
+from yoao.settings import Settings
+
+
+def make_threat(x: Tensor, shape: torch.Size, places: slice, settings: Settings) -> Threat:
+    """`places` says where this pool's rows stand among all inputs."""
+    bounds = settings.bounds and (float(settings.bounds[0]), float(settings.bounds[1]))
+    mask = None if settings.mask is None else pool_mask(settings.mask, shape, places).to(x.device)
+    threat = Threat(x, settings.norm, settings.eps, bounds, None, mask)
+    if bounds is None:
+        return threat
+    # Rows with values that are not finite are reported as invalid.
+    finite = x if x.sum().isfinite() else x.nan_to_num(*[bounds[0]] * 3)
+    low, high = (float(value) for value in finite.aminmax())
+    if low < bounds[0] - 1e-6 * threat.span or high > bounds[1] + 1e-6 * threat.span:
+        raise InputError(
+            f"The inputs span {low:.4g} to {high:.4g}, outside bounds={settings.bounds}; "
+            "if they are normalised, pass plain pixels and declare normalize=(mean, std), "
+            "or else give their range as bounds."
+        )
+    if settings.levels is None:
+        return threat
+    grid = replace(threat, levels=256 if settings.levels == "auto" else settings.levels)
+    error = float(grid.snap(finite).sub_(finite).abs_().max())
+    on_grid = error <= GRID_TOLERANCE * grid.level
+    if settings.levels == "auto" and not on_grid:
+        return threat
+    if mask is not None and not on_grid:
+        raise InputError(
+            "The inputs are off the grid, so the masked entries cannot both stay and lie on it; "
+            "round the inputs first, or set levels=None."
+        )
+    if settings.eps and settings.norm.name != "l0" and settings.eps < grid.level * (1 - 1e-6):
+        raise InputError(
+            f"A {settings.norm.name} budget of {settings.eps:.4g} is under one grey level "
+            f"({grid.level:.4g}), so no saved image can differ; raise eps, or set levels=None."
+        )
+    return replace(grid, nearly_on_grid=on_grid and error > 0)
+
+
+def pool_mask(mask: Tensor, shape: torch.Size, places: slice) -> Tensor:
+    whole = as_tensor(mask, "mask's entries")
+    if not ((whole == 0) | (whole == 1)).all():
+        raise InputError("The mask must hold only True and False, or 1 and 0.")
+    part = whole[places] if whole.ndim > len(shape) and len(whole) > 1 else whole
+    try:
+        return part.bool().expand(places.stop - places.start, *shape).flatten(1)
+    except RuntimeError as error:
+        raise InputError(
+            f"A mask of shape {tuple(whole.shape)} does not fit inputs of shape {tuple(shape)}; "
+            "give one that broadcasts to an input, or one for each input."
+        ) from error
+
+
+def pool_targets(settings: Settings, places: slice, count: int | None) -> Tensor | None:
+    if settings.targets is None:
+        return None
+    targets = as_classes(settings.targets, "targets")
+    if len(targets) == 1:
+        return targets.expand(places.stop - places.start)
+    if len(targets) < places.stop or len(targets) != (count or len(targets)):
+        raise InputError(
+            f"There are {len(targets)} targets for {count or 'more'} inputs; "
+            "give one class for all, or one for each input."
+        )
+    return targets[places]
+
+
+def pose(
+    probe: Probe, threat: Threat, labels: Tensor | None, targets: Tensor | None, settings: Settings
+) -> Problem:
+    """Runs the clean pass, which also takes the method's first gradient where it has one."""
+    x, rows = threat.x, torch.arange(len(threat.x), device=threat.x.device)
+    finite = x.sum(1).isfinite()
+    x = x if finite.all() else x.nan_to_num(0, 0, 0)
+
+    def goal_of(logits: Tensor, part: slice | Tensor = slice(None)) -> Goal:
+        for name, classes in ("label", labels), ("target", targets):
+            if classes is not None and int(classes.max()) >= logits.shape[1]:
+                raise InputError(
+                    f"There is a {name} {int(classes.max())}, but the model has "
+                    f"{logits.shape[1]} classes; number them from 0 to {logits.shape[1] - 1}."
+                )
+        return Goal(
+            logits.argmax(1) if labels is None else labels[part],
+            None if targets is None else targets[part],
+            settings.confidence,
+        )
+
+    def open_with(opening: Opening) -> tuple[Tensor, Tensor]:
+        clean, gradient = probe.differentiate(
+            x, rows, lambda z, part: opening.loss(goal_of(z, part), z), opening.smoothing
+        )
+        if not probe.doubt:
+            return clean, gradient
+        # The tuned view is believed only where it is clearly right; the rest go to the model.
+        guessed = goal_of(clean).labels
+        lead = Goal(guessed).margin(clean)
+        if len(unsure := where(~(lead > 2 * probe.doubt * spread(clean)))):
+            clean[unsure] = probe.logits(x[unsure], unsure)
+        if len(changed := where(goal_of(clean).labels != guessed)):
+            goal = goal_of(clean)[changed]
+            gradient[changed] = probe.differentiate(
+                x[changed], changed, lambda z, part: opening.loss(goal[part], z), opening.smoothing
+            )[1]
+        return clean, gradient
+
+    opening = settings.method.opening
+    clean, gradient = open_with(opening) if opening else (probe.logits(x, rows), None)
+    clean[~finite] = torch.nan
+    goal = replace(goal_of(clean), guard=probe.classifier.guard(clean))
+    return Problem(probe, goal, threat, clean, gradient, rows, Verdicts.none(x, clean))

@@ -1,0 +1,93 @@
+"""The figures of a run."""
+
+import math
+import statistics
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+STATUSES = "fooled", "not_fooled", "already_wrong", "invalid"
+
+
+def summarize(rows: Iterable[Mapping[str, str]], labelled: bool, seconds: float) -> dict[str, Any]:
+    """A figure that does not exist, or is infinite, is None."""
+    counts: Counter[str] = Counter()
+    totals = dict.fromkeys(("steps", "forwards", "backwards"), 0)
+    distances, l2, right = [], 0.0, 0
+    for row in rows:
+        counts[row["status"]] += 1
+        right += bool(row["clean_class"]) and row["clean_class"] == row["label"]
+        if row["status"] in ("fooled", "not_fooled"):
+            distances.append(float(row["distance"]))
+            l2 += float(row["l2"] or 0)
+            totals = {cost: total + int(row[cost]) for cost, total in totals.items()}
+    count, attacked = counts.total(), len(distances)
+    median = statistics.median(distances) if distances else math.inf
+    return {
+        "count": count,
+        **{status: counts[status] for status in STATUSES},
+        "clean_accuracy": right / count if labelled else None,
+        "success_rate": share(counts["fooled"], attacked),
+        "median_distance": median if math.isfinite(median) else None,
+        "mean_l2": share(l2, counts["fooled"]),
+        **{f"mean_{cost}": share(total, attacked) for cost, total in totals.items()},
+        "seconds": seconds,
+        "seconds_per_image": seconds / count,
+    }
+
+
+def share(part: float, whole: int) -> float | None:
+    return part / whole if whole else None
+
+
+def headline(summary: Mapping[str, Any], manifest: Mapping[str, Any]) -> list[tuple[str, str, str]]:
+    """Name, value and explanation of each figure. The first four are the paper's metrics."""
+
+    def show(key: str, style: str, otherwise: str = "none") -> str:
+        return otherwise if summary[key] is None else format(summary[key], style)
+
+    attacked = summary["fooled"] + summary["not_fooled"]
+    norm, labelled = manifest["settings"]["norm"], summary["clean_accuracy"] is not None
+    apart = f"{summary['already_wrong']} already wrong, {summary['invalid']} invalid"
+    passes = f"{show('mean_forwards', '.2f')} forward, {show('mean_backwards', '.2f')} backward"
+    return [
+        (
+            "Success rate",
+            show("success_rate", ".1%"),
+            f"{summary['fooled']} of {attacked} attacked",
+        ),
+        ("L2", show("mean_l2", ".4g"), "mean over the successes"),
+        ("Steps", show("mean_steps", ".2f"), f"passes per image: {passes}"),
+        ("Time per image", f"{summary['seconds_per_image'] * 1000:.1f} ms", "reading to saving"),
+        (
+            f"Median distance ({norm})",
+            show("median_distance", ".4g", "infinite" if attacked else "none"),
+            "failures count as infinite",
+        ),
+        (
+            "Clean accuracy",
+            show("clean_accuracy", ".1%", "no labels"),
+            f"of {summary['count']}: {apart}" if labelled else "the model's own classes were used",
+        ),
+    ]
+
+
+def circumstances(manifest: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """What was run, in words."""
+    settings = manifest["settings"]
+    options = ", ".join(f"{name} {value}" for name, value in settings["options"].items())
+    budget = "no budget" if settings["eps"] is None else f"budget {settings['eps']:.6g}"
+    grid = "8-bit grid" if settings["levels"] else "continuous"
+    goal = "any other class" if settings["targets"] is None else f"class {settings['targets']}"
+    if settings["confidence"]:
+        goal += f", with a probability of at least {settings['confidence']:g}"
+    return [
+        ("Model", manifest["model"]),
+        ("Data", manifest["data"]),
+        ("Preprocessing", manifest["preprocessing"]),
+        ("Normalisation", manifest["normalization"]),
+        ("Method", f"{settings['method']} ({options})"),
+        ("Goal", goal),
+        ("Threat", f"{settings['norm']}, {budget}, range {settings['bounds']}, {grid}"),
+        ("Seed", str(settings["seed"])),
+    ]

@@ -1,0 +1,147 @@
+"""A run's settings, checked before any work is done."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+from functools import partial
+from numbers import Integral, Real
+from typing import Any, Literal
+
+from torch import Tensor
+
+from yoao.attacks import METHODS, Method
+from yoao.attacks.custom import AttackFunction, run_custom
+from yoao.core.classifier import Normalize
+from yoao.core.norms import NORMS, Norm
+from yoao.errors import InputError
+
+Levels = int | Literal["auto"] | None
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The arguments of `yoao.attack`, with every default filled in."""
+
+    name: str
+    method: Method
+    norm: Norm
+    eps: float | None
+    options: dict[str, Any]
+    targets: int | Sequence[int] | Tensor | None = None
+    confidence: float | None = None
+    levels: Levels = "auto"
+    bounds: tuple[float, float] | None = (0.0, 1.0)
+    normalize: Normalize | None = None
+    mask: Tensor | None = None
+    precision: str = "auto"
+    batch_size: int | None = None
+    seed: int = 0
+    notes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def resolve(
+        cls,
+        method: str | AttackFunction,
+        norm: str | None,
+        eps: float | str | None,
+        steps: int | None,
+        options: dict[str, Any],
+        **others: Any,
+    ) -> "Settings":
+        name, chosen = find_method(method)
+        norm = chosen.norms[0] if norm is None else str(norm).lower()
+        if norm not in chosen.norms:
+            raise InputError(f"{name} has no norm {norm!r}; choose from {', '.join(chosen.norms)}.")
+        options = options if steps is None else options | {"steps": steps}
+        if isinstance(method, str):
+            options = checked_options(name, chosen.defaults, options)
+        return cls(name, chosen, NORMS[norm], parse_budget(eps), options, **others)
+
+    def __post_init__(self) -> None:
+        if self.targets is not None and not self.method.targeted:
+            able = ", ".join(name for name, method in METHODS.items() if method.targeted)
+            raise InputError(f"{self.name} has no targeted form; use one of {able}.")
+        if self.confidence is not None:
+            self._check_confidence(self.confidence)
+        if self.precision not in ("auto", "full"):
+            raise InputError(f"precision must be 'auto' or 'full', not {self.precision!r}.")
+        if self.batch_size is not None:
+            check_whole("batch_size", self.batch_size, least=1)
+        check_whole("seed", self.seed, least=0)
+        if self.bounds is not None and not is_range(self.bounds):
+            raise InputError(f"bounds must be (low, high) or None, not {self.bounds!r}.")
+        if self.normalize is not None and len(self.normalize) != 2:
+            raise InputError("normalize must be a pair: (mean, std).")
+        if self.levels not in ("auto", None):
+            check_whole("levels", self.levels, least=2)
+            if self.bounds is None:
+                raise InputError("A grid needs a range; give bounds, or set levels=None.")
+        self._check_budget()
+
+    def _check_confidence(self, confidence: float) -> None:
+        if not 0 <= confidence < 1:
+            raise InputError(
+                f"confidence is a probability below 1, such as 0.95, not {confidence}."
+            )
+        if not self.method.targeted:
+            raise InputError(f"{self.name} has no floor on confidence; use once.")
+
+    def _check_budget(self) -> None:
+        if self.eps is None or self.bounds is None or self.norm.name != "linf":
+            return
+        span = self.bounds[1] - self.bounds[0]
+        if self.eps >= span:
+            message = (
+                f"A linf budget of {self.eps:g} covers every input in {tuple(self.bounds)}; "
+                f"for {self.eps:g} grey levels, write {self.eps * span:g}/255."
+            )
+            if self.eps > span:
+                raise InputError(message)
+            self.notes.append(message)
+
+
+def find_method(method: str | AttackFunction) -> tuple[str, Method]:
+    if callable(method):
+        name = getattr(method, "__name__", type(method).__name__)
+        return name, Method(partial(run_custom, method), tuple(NORMS), 0, targeted=True)
+    if method not in METHODS:
+        raise InputError(f"There is no method {method!r}; choose from {', '.join(METHODS)}.")
+    return method, METHODS[method]
+
+
+def checked_options(name: str, defaults: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    for option, value in given.items():
+        if option not in defaults:
+            raise InputError(f"{name} has no option {option!r}; it has {', '.join(defaults)}.")
+        if isinstance(defaults[option], float):
+            if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
+                raise InputError(f"{option} must be a number of at least 0, not {value!r}.")
+        elif not isinstance(defaults[option], bool | str):
+            check_whole(option, value, least=1)
+    return defaults | given
+
+
+def check_whole(name: str, value: Any, least: int) -> None:
+    if not isinstance(value, Integral) or int(value) < least:
+        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+
+
+def is_range(bounds: Any) -> bool:
+    return len(bounds) == 2 and -math.inf < bounds[0] < bounds[1] < math.inf
+
+
+def parse_budget(eps: float | str | None) -> float | None:
+    if eps is None:
+        return None
+    try:
+        if isinstance(eps, str):
+            top, slash, bottom = eps.partition("/")
+            value = float(Fraction(top) / Fraction(bottom if slash else 1))
+        else:
+            value = float(eps)
+    except (ValueError, TypeError, ZeroDivisionError):
+        value = math.nan
+    if not 0 <= value < math.inf:
+        raise InputError(f"eps must be a number of at least 0, such as 0.5 or 8/255, not {eps!r}.")
+    return value

@@ -1,0 +1,1 @@
+"""What yoao keeps on disk."""
