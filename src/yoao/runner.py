@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from yoao.core.classifier import Classifier, Model
+from yoao.core.heap import reusing_freed_memory
 from yoao.core.probe import Cost, Probe
 from yoao.core.problem import Problem, where
 from yoao.core.result import Result
@@ -34,7 +35,7 @@ class Runner:
 
     def run(self, receive: Callable[[Samples, Result], None]) -> None:
         """Hands each pool and its result to `receive`, in order. Nothing is kept here."""
-        with self.classifier.borrowed(self.settings.seed):
+        with self.classifier.borrowed(self.settings.seed), reusing_freed_memory():
             for samples in self._pools:
                 receive(samples, self._attack(samples).to(samples.inputs.device))
 

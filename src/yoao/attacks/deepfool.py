@@ -5,16 +5,21 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from yoao.core.goals import Goal, without
+from yoao.core.goals import Goal, logit, without
 from yoao.core.norms import TINY, SmoothNorm
-from yoao.core.problem import Problem, unsolved
+from yoao.core.problem import Problem, unsolved, where
 
-# From some rows, their problem and their current points: one class gap f and its gradient w.
-Plane = Callable[[Tensor, Problem, Tensor], tuple[Tensor, Tensor]]
+# From some rows, their problem, points and logits: one class gap f and its gradient w.
+Plane = Callable[[Tensor, Problem, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 def deepfool(
-    problem: Problem, *, steps: int = 50, rivals: int = 9, overshoot: float = 0.02
+    problem: Problem,
+    *,
+    steps: int = 50,
+    rivals: int = 9,
+    overshoot: float = 0.02,
+    exhaustive: bool = False,
 ) -> Tensor:
     """Step to the nearest linearised boundary until the class changes (Algorithm 2).
 
@@ -22,17 +27,18 @@ def deepfool(
     every iterate is a valid input. With targets, the one boundary is that between the target and
     the strongest other class.
     """
-    return step_to_planes(problem, problem.x, nearest_plane(problem, rivals), steps, overshoot)
+    plane = choose_plane(problem, rivals, exhaustive)
+    return step_to_planes(problem, problem.x, problem.clean, plane, steps, overshoot)
 
 
 def step_to_planes(
-    problem: Problem, start: Tensor, plane: Plane, steps: int, overshoot: float
+    problem: Problem, start: Tensor, logits: Tensor, plane: Plane, steps: int, overshoot: float
 ) -> Tensor:
-    """DeepFool's loop, whichever rule chooses the boundary."""
+    """DeepFool's loop, whichever rule chooses the boundary. `logits` are those at `start`."""
     norm = smooth_norm(problem)
     u, r = start.clone(), torch.zeros_like(start)
-    for rows, live in unsolved(problem, u, steps):
-        f, w = plane(rows, live, u[rows])
+    for rows, live, z in unsolved(problem, u, logits, steps):
+        f, w = plane(rows, live, u[rows], z)
         # The small extra length moves a point that sits exactly on the boundary.
         d = f.abs() / norm.dual(w).clamp(min=TINY) + 1e-4 * live.threat.span
         r[rows] += d[:, None] * norm.ascent(w)
@@ -40,19 +46,45 @@ def step_to_planes(
     return u
 
 
-def nearest_plane(problem: Problem, rivals: int) -> Plane:
-    norm, candidates = smooth_norm(problem), strongest_rivals(problem, rivals)
+def choose_plane(problem: Problem, rivals: int, exhaustive: bool = False) -> Plane:
+    if problem.goal.targets is None:
+        return NearestPlane(problem, strongest_rivals(problem, rivals), exhaustive)
 
-    def nearest(rows: Tensor, live: Problem, u: Tensor) -> tuple[Tensor, Tensor]:
-        f, w = live.gaps(u, candidates[rows], live.goal.labels)
-        k = (f.abs() / norm.dual(w).clamp(min=TINY)).argmin(1)
-        return f[live.all_rows(), k], w[live.all_rows(), k]
+    def towards_target(rows: Tensor, live: Problem, u: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
+        _, gradient = live.differentiate(u, Goal.margin)
+        return live.goal.margin(z), -live.threat.masked(gradient)
 
-    def towards_target(rows: Tensor, live: Problem, u: Tensor) -> tuple[Tensor, Tensor]:
-        logits, gradient = live.differentiate(u, Goal.margin)
-        return live.goal.margin(logits), -live.threat.masked(gradient)
+    return towards_target
 
-    return nearest if problem.goal.targets is None else towards_target
+
+class NearestPlane:
+    """The boundary with the least d_k = |f_k| / ‖w_k‖ among each row's `rivals`.
+
+    After the first step most rivals are far behind. Unless `exhaustive`, a rival gets no new
+    gradient while its last ‖w_k‖ puts it over four times as far as the nearest. A row where some
+    ‖w_k‖ turns out to have doubled or halved gets them all again.
+    """
+
+    def __init__(self, problem: Problem, rivals: Tensor, exhaustive: bool) -> None:
+        self.norm, self.rivals, self.exhaustive = smooth_norm(problem), rivals, exhaustive
+        self.sizes = problem.x.new_full(rivals.shape, torch.nan)  # the last ‖w_k‖
+
+    def __call__(self, rows: Tensor, live: Problem, u: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
+        f = z.gather(1, self.rivals[rows]) - logit(z, live.goal.labels)[:, None]
+        guess, order = (f.abs() / self.sizes[rows]).sort(stable=True)
+        counts = (~(guess > 4 * guess[:, :1]) | self.exhaustive).sum(1)
+        nearest_f, nearest_w = torch.empty_like(u[:, 0]), torch.empty_like(u)
+        for count in range(1, order.shape[1] + 1):
+            if not len(group := where(counts == count)):
+                continue
+            places = rows[group, None], order[group, :count]
+            f, w = live[group].gaps(u[group], self.rivals[places], live.goal.labels[group])
+            sizes = self.norm.dual(w).clamp(min=TINY)
+            best = torch.arange(len(group)), (f.abs() / sizes).argmin(1)
+            nearest_f[group], nearest_w[group] = f[best], w[best]
+            surprising = ((sizes / self.sizes[places]).log2().abs() > 1).any(1)
+            counts[group[surprising]], self.sizes[places] = order.shape[1], sizes
+        return nearest_f, nearest_w
 
 
 def strongest_rivals(problem: Problem, count: int) -> Tensor:

@@ -12,7 +12,7 @@ from yoao.core.ray import Ray
 MARGIN_GRADIENT = Opening("margin", Goal.margin, smoothing=1.0)
 
 
-def once(problem: Problem, *, steps: int = 20, tolerance: float = 0.08) -> Tensor:
+def once(problem: Problem, *, steps: int = 20, tolerance: float = 0.15) -> Tensor:
     """Follow the margin's gradient at x, within the range and on the grid, until it crosses.
 
     One gradient gives a good direction but a poor length, so the length is searched for, to within
@@ -29,7 +29,7 @@ def once(problem: Problem, *, steps: int = 20, tolerance: float = 0.08) -> Tenso
         problem.count_step()
         margin = problem.goal.margin(logits).abs()
         ray = Ray.up(-gradient, replace(problem.threat, x=start))
-        ends, found = find_crossing(problem, ray, margin, 1.1 * margin, tolerance=tolerance)
+        ends, found = find_crossing(problem, ray, margin, margin, tolerance=tolerance)
         points[rows] = ends
         left = where(~found & (ends != start).any(1))
         if not len(left):

@@ -18,10 +18,10 @@ TOP_LOGIT_GRADIENT = Opening("top logit", lambda goal, logits: logit(logits, goa
 def yoao(problem: Problem, *, steps: int = 1, overshoot: float = 0.02) -> Tensor:
     """The paper's text: DeepFool's step, to the class with the largest gradient difference."""
 
-    def steepest(rows: Tensor, live: Problem, u: Tensor) -> tuple[Tensor, Tensor]:
+    def steepest(rows: Tensor, live: Problem, u: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
         return largest_difference(live, u, strongest_rivals(live, live.clean.shape[1]))
 
-    return step_to_planes(problem, problem.x, steepest, steps, overshoot)
+    return step_to_planes(problem, problem.x, problem.clean, steepest, steps, overshoot)
 
 
 def largest_difference(problem: Problem, u: Tensor, rivals: Tensor) -> tuple[Tensor, Tensor]:
@@ -47,16 +47,15 @@ def yoao_released(
     weakest = strongest_rivals(problem, rivals)[:, -1]
     x, u, r = problem.x, problem.x.clone(), torch.zeros_like(problem.x)
     g_l = torch.zeros_like(x)
-    for step, (rows, live) in enumerate(unsolved(problem, u, steps)):
+    for step, (rows, live, z) in enumerate(unsolved(problem, u, problem.clean, steps)):
         if step == 0:
             # There g_l is still in the gradient's buffer, and cancels out of g_l − g_c.
             assert live.opening is not None
-            z, w = live.clean, -live.opening
+            w = -live.opening
         else:
             if step == 1:  # g_l is taken at x and never refreshed
-                g_l[rows] = live.logit_gradient(x[rows], weakest[rows])[1]
-            z, g_c = live.logit_gradient(u[rows], live.goal.labels)
-            w = g_l[rows] - g_c
+                g_l[rows] = live.logit_gradient(x[rows], weakest[rows])
+            w = g_l[rows] - live.logit_gradient(u[rows], live.goal.labels)
         w = live.threat.masked(w)
         f = logit(z, live.goal.labels) - logit(z, weakest[rows])
         r[rows] = (1 + overshoot) * (r[rows] + (f.abs() / dot(w, w).clamp(min=TINY))[:, None] * w)

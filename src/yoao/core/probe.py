@@ -16,7 +16,6 @@ from yoao.errors import InputError, brief
 # From the logits of the rows in a slice, the (rows,) or (rows, k) values to differentiate.
 Objective = Callable[[Tensor, slice], Tensor]
 
-CPU_BATCH_BYTES = 400 << 20
 # Tuning costs a few passes and a copy of the weights. It pays once gradient passes have moved
 # about this many bytes of activations.
 WORTH_TUNING_BYTES = 100 << 20
@@ -170,11 +169,13 @@ class Probe:
 
 
 def fitting_batch_size(activation_bytes: int, device: torch.device) -> int:
+    def within(budget: int, most: int) -> int:
+        return min(2 ** int(math.log2(max(budget // activation_bytes, 1))), most)
+
     if device.type == "cuda":
-        budget, most = torch.cuda.mem_get_info(device)[0] // 3, 2048
-    else:
-        budget, most = CPU_BATCH_BYTES, 128  # Beyond this the processor's cache stops helping.
-    return min(2 ** int(math.log2(max(budget // activation_bytes, 1))), most)
+        return within(torch.cuda.mem_get_info(device)[0] // 3, 2048)
+    # On a CPU, larger batches lose more to the cache and to fresh pages than they save in Python.
+    return max(within(300 << 20, 64), within(32 << 20, 512))
 
 
 def input_gradient(value: Tensor, inputs: Tensor, keep: bool) -> Tensor:

@@ -98,10 +98,10 @@ class Problem:
         logits, w = self.probe.differentiate(points, self.rows, gap)
         return gap(logits, slice(None)), self.threat.masked(w)
 
-    def logit_gradient(self, points: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
+    def logit_gradient(self, points: Tensor, classes: Tensor) -> Tensor:
         return self.probe.differentiate(
             points, self.rows, lambda logits, part: logit(logits, classes[part])
-        )
+        )[1]
 
     def surely_reached(self, logits: Tensor) -> Tensor:
         """For logits from the tuned view: would the caller's own model agree?"""
@@ -112,14 +112,20 @@ def where(condition: Tensor) -> Tensor:
     return condition.nonzero()[:, 0]
 
 
-def unsolved(problem: Problem, points: Tensor, steps: int) -> Iterator[tuple[Tensor, Problem]]:
-    """For each step, the rows still short of the goal. The caller updates `points` in place."""
+def unsolved(
+    problem: Problem, points: Tensor, logits: Tensor, steps: int
+) -> Iterator[tuple[Tensor, Problem, Tensor]]:
+    """For each step: the rows still short of the goal, their problem and their logits.
+
+    `logits` are those at `points`, which the caller then updates in place.
+    """
     rows = problem.all_rows()
     for step in range(steps):
         if step:
-            left = where(~problem.goal.reached(problem.judge(points[rows])))
-            rows, problem = rows[left], problem[left]
+            logits = problem.judge(points[rows])
+            left = where(~problem.goal.reached(logits))
+            rows, problem, logits = rows[left], problem[left], logits[left]
         if not len(rows):
             return
         problem.count_step()
-        yield rows, problem
+        yield rows, problem, logits

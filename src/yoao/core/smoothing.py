@@ -26,7 +26,8 @@ class RampedRelu(torch.autograd.Function):
         # Each row sets its own scale, so that rows stay independent. A sample of it will do.
         sample = z[:, :, 1::3] if z.ndim == 4 and z.shape[2] > 6 else z
         scale = sample.abs().mean(tuple(range(1, z.ndim)), keepdim=True)
-        ctx.save_for_backward((z * (1 / (width * scale + TINY))).add_(0.5).clamp_(0, 1))
+        # hardsigmoid rises from 0 at −3 to 1 at 3.
+        ctx.save_for_backward(F.hardsigmoid(z * (6 / width / (scale + TINY)), inplace=True))
         if in_place:
             ctx.mark_dirty(z)
         return F.relu(z, inplace=in_place)

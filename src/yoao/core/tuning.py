@@ -147,10 +147,12 @@ class TunedView(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _convolve(self, arguments: dict[str, Any], tuned: TunedWeights) -> Tensor:
-        inputs = arguments["input"].to(tuned.weight.dtype)
-        with torch.autocast(inputs.device.type, enabled=False):
-            changes = {"input": inputs, "weight": tuned.weight, "bias": tuned.bias}
-            output = F.conv2d(**arguments | changes)
+        arguments["weight"], arguments["bias"] = tuned.weight, tuned.bias
+        if self.half and tuned.weight.dtype != torch.bfloat16:
+            with torch.autocast(tuned.weight.device.type, enabled=False):
+                output = F.conv2d(**arguments | {"input": arguments["input"].float()})
+        else:
+            output = F.conv2d(**arguments)
         if tuned.folded_mean is None:
             return output
         # The output already includes its batch norm, so it is released there. A branch that the

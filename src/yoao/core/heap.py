@@ -1,0 +1,29 @@
+"""Keeps freed memory in the process while an attack runs on a CPU."""
+
+import ctypes
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
+
+
+@contextmanager
+def reusing_freed_memory() -> Iterator[None]:
+    """glibc returns each pass's activations to the system, and the next pass faults them in again.
+
+    That can double the time of a forward pass. Afterwards the limits stand where glibc's own
+    adjustment takes them in any program that frees large blocks.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(M_MMAP_MAX, 0)
+    mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+    try:
+        yield
+    finally:
+        mallopt(M_MMAP_MAX, 65536)
+        mallopt(M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(M_TRIM_THRESHOLD, 64 << 20)
