@@ -89,3 +89,7 @@ class Counted(nn.Module):
     def count_gradient(self, gradient):
         self.backwards += len(gradient)
         return gradient.contiguous()
+
+
+if __name__ == "__main__":
+    install()

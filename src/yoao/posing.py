@@ -15,10 +15,8 @@ from yoao.errors import InputError
 from yoao.settings import Settings
 
 
-def make_threat(x: Tensor, shape: torch.Size, places: slice, settings: Settings) -> Threat:
-    """`places` says where this pool's rows stand among all inputs."""
+def make_threat(x: Tensor, mask: Tensor | None, settings: Settings) -> Threat:
     bounds = settings.bounds and (float(settings.bounds[0]), float(settings.bounds[1]))
-    mask = None if settings.mask is None else pool_mask(settings.mask, shape, places).to(x.device)
     threat = Threat(x, settings.norm, settings.eps, bounds, None, mask)
     if bounds is None:
         return threat
@@ -51,11 +49,20 @@ def make_threat(x: Tensor, shape: torch.Size, places: slice, settings: Settings)
     return replace(grid, nearly_on_grid=on_grid and error > 0)
 
 
-def pool_mask(mask: Tensor, shape: torch.Size, places: slice) -> Tensor:
-    whole = as_tensor(mask, "mask's entries")
+def pool_mask(
+    settings: Settings, shape: torch.Size, places: slice, count: int | None
+) -> Tensor | None:
+    """`places` says where this pool's rows stand among all `count` inputs."""
+    if settings.mask is None:
+        return None
+    whole = as_tensor(settings.mask, "mask's entries")
     if not ((whole == 0) | (whole == 1)).all():
         raise InputError("The mask must hold only True and False, or 1 and 0.")
-    part = whole[places] if whole.ndim > len(shape) and len(whole) > 1 else whole
+    part = (
+        whole[places]
+        if whole.ndim > len(shape) and 1 < len(whole) == (count or len(whole))
+        else whole
+    )
     try:
         return part.bool().expand(places.stop - places.start, *shape).flatten(1)
     except RuntimeError as error:

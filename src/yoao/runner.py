@@ -18,7 +18,7 @@ from yoao.core.samples import Samples
 from yoao.core.verify import verify
 from yoao.data.imageset import ImageSet
 from yoao.data.stream import count_inputs, pools
-from yoao.posing import make_threat, pool_targets, pose
+from yoao.posing import make_threat, pool_mask, pool_targets, pose
 from yoao.settings import Settings
 
 
@@ -96,11 +96,15 @@ class Runner:
         x = samples.inputs.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
         x = x.flatten(1)
         places = slice(self._tally["inputs"], self._tally["inputs"] + len(x))
-        threat = make_threat(x, shape, places, settings)
-        labels, targets = (
-            None if classes is None else classes.to(device, copy=True)
-            for classes in (samples.labels, pool_targets(settings, places, self.count))
+        labels, targets, mask = (
+            None if values is None else values.to(device, copy=True)
+            for values in (
+                samples.labels,
+                pool_targets(settings, places, self.count),
+                pool_mask(settings, shape, places, self.count),
+            )
         )
+        threat = make_threat(x, mask, settings)
         first = self.probe is None
         probe = self.probe = self.probe or Probe(self.classifier, shape, settings.batch_size)
         probe.cost = Cost.zero(len(x), device)

@@ -48,10 +48,12 @@ class Bracket(Rows):
         return (v + b.margin * (v - u) / (a.margin - b.margin)).exp() - shift
 
     def next_gain(self, root: Tensor, tolerance: float) -> Tensor:
-        inside = (root > self.near.gain) & (root < self.far.gain)
+        inside = (root > 0.999 * self.near.gain) & (root < self.far.gain)
         root = root.where(inside, self.root(self.near, self.far).where(self.closed, torch.inf))
         # Aim past the root, by less the less it is a guess.
-        past = (0.003 + 0.3 * (root / self.last.gain - 1).abs()).clamp(max=tolerance / 2)
+        past = (min(0.003, tolerance / 2) + 0.25 * (root / self.last.gain - 1).abs()).clamp(
+            max=2 * tolerance
+        )
         limit = self.far.gain.where(self.closed, GROWTH * self.last.gain)
         return torch.fmin(root * (1 + past), limit)
 
@@ -72,8 +74,9 @@ def find_crossing(
     trials: int = 14,
     slope: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Points about `tolerance` or less beyond the crossing, and which rows have one.
+    """Points just beyond the crossing, and which rows have one.
 
+    A row stops when another trial would save under `tolerance` of its distance.
     `margin` is the margin at the ray's start, and `first` the gain to try first. `slope` is how
     fast the margin falls with the gain there, if that is known. A row whose ray does not cross
     gets its most promising point. The trials go to the caller's own model, so the last successful
@@ -83,7 +86,7 @@ def find_crossing(
     rows, zero = problem.all_rows(), torch.zeros_like(margin)
     start, promise = Trial(zero, zero, zero, margin), zero + torch.inf
     bracket = Bracket(start, start, Trial(promise, promise, promise, zero), start)
-    t, gain = ray.reach(first, tolerance=tolerance / 4)
+    t, gain = ray.reach(first, tolerance=tolerance / 12)
     points = ray.at(t)
     distance = ray.threat.distance(points)
     for index in range(trials):
@@ -99,7 +102,9 @@ def find_crossing(
         else:
             root = gain + margin / slope
         t, gain, points, distance = next_trial(ray, bracket, root, tolerance)
-        saves = distance * (1 + tolerance / 2) < bracket.far.distance
+        # A crossing far past the first guess is far from minimal too, and worth less polish.
+        slack = tolerance * (bracket.far.gain / first[rows]).clamp(1, 2) ** 2
+        saves = distance * (1 + slack) < bracket.far.distance
         left = where(saves & (gain > bracket.near.gain))
         if not len(left):
             break

@@ -144,8 +144,10 @@ class Probe:
         outputs: list[Tensor] = []
         start = 0
         while start < count:
-            # Equal batches, so that no pass pays its fixed cost for a few rows.
-            size = math.ceil((count - start) / math.ceil((count - start) / self.batch_size))
+            size = min(count - start, self.batch_size)
+            # Backends keep a kernel for each batch size that they meet, so use few sizes.
+            if self.view and size > (eighth := self.batch_size // 8) > 0:
+                size -= size % eighth
             part = slice(start, start + size)
             try:
                 pieces = run(part)

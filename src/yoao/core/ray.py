@@ -57,7 +57,7 @@ class Ray:
         self, gain: Tensor, guess: Tensor | None = None, tolerance: float = 0.004
     ) -> tuple[Tensor, Tensor]:
         """The t that gains `gain` or a little more, and what it gains. No model is called."""
-        guess = self._first_guess(gain) if guess is None else guess
+        guess = self._first_guess(gain * (1 + tolerance / 2)) if guess is None else guess
         return self._solve(Ray.gain, gain, guess, tolerance)
 
     def go(self, distance: Tensor, guess: Tensor | None = None, tolerance: float = 0.01) -> Tensor:

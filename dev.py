@@ -1,0 +1,52 @@
+"""Sets up .venv and runs one job in it: python dev.py demo | test | benchmark [arguments]"""
+
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+ENVIRONMENT = ROOT / ".venv"
+PYTHON = ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+
+
+def python(*arguments):
+    if status := subprocess.run([PYTHON, *arguments], cwd=ROOT).returncode:
+        sys.exit(status)
+
+
+def install(target):
+    if not PYTHON.exists():
+        venv.create(ENVIRONMENT, with_pip=True, symlinks=os.name != "nt")
+    print("Installing into .venv; the first time, torch takes a few minutes.", flush=True)
+    python("-m", "pip", "install", "--quiet", "--editable", target)
+
+
+def demo(*arguments):
+    install(".")
+    python("-m", "yoao", "demo", *arguments)
+
+
+def test(*arguments):
+    install(".[dev]")
+    if "YOAO_DATA" in os.environ:
+        python("benchmarks/peers.py")
+    python("-m", "ruff", "check")
+    python("-m", "ruff", "format", "--check")
+    python("-m", "mypy")
+    python("-m", "pytest", *arguments)
+
+
+def benchmark(*arguments):
+    install(".[dev]")
+    python("benchmarks/run.py", *arguments)
+
+
+if __name__ == "__main__":
+    jobs = {job.__name__: job for job in (demo, test, benchmark)}
+    if len(sys.argv) < 2 or sys.argv[1] not in jobs:
+        sys.exit(__doc__)
+    if "YOAO_DATA" in os.environ:
+        os.environ["YOAO_DATA"] = str(Path(os.environ["YOAO_DATA"]).resolve())
+    jobs[sys.argv[1]](*sys.argv[2:])

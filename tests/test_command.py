@@ -1,0 +1,177 @@
+import csv
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import timm
+import torch
+from PIL import Image
+from torchvision.transforms.functional import to_tensor
+
+import toys
+from yoao.cli.app import main
+
+SPEC = f"{Path(toys.__file__)}:network"
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs in a folder with set.npz, 3 of whose 20 labels are wrong. Gives status and output."""
+    monkeypatch.chdir(tmp_path)
+    x = toys.images(20, grid=True)
+    labels = toys.classes(toys.network(), x)
+    labels[:3] = (labels[:3] + 1) % 5
+    np.savez("set.npz", images=(x * 255).round().byte().permute(0, 2, 3, 1), labels=labels)
+
+    def run(*extra, model=SPEC, data="set.npz", out="run"):
+        arguments = ["attack", "--model", model, "--data", data, "--out", out, *extra]
+        monkeypatch.setattr(sys, "argv", ["yoao", *arguments])
+        with pytest.raises(SystemExit) as exit:
+            main()
+        printed = capsys.readouterr()
+        return exit.value.code, printed.err if exit.value.code else printed.out
+
+    return run
+
+
+def rows(folder="run"):
+    with Path(folder, "results.csv").open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def summary(folder="run"):
+    return json.loads(Path(folder, "summary.json").read_text())
+
+
+@pytest.mark.parametrize(("method", "norm"), toys.METHODS_AND_NORMS)
+def test_the_saved_files_bear_out_the_table(command, method, norm):
+    status, printed = command("--method", method, "--norm", norm)
+    assert status == 0 and "85.0%" in printed
+    model, x, found = toys.network(), toys.images(20, grid=True), rows()
+    fooled = [row for row in found if row["status"] == "fooled"]
+    assert [row["status"] for row in found[:3]] == ["already_wrong"] * 3
+    assert len(list(Path("run/images").rglob("*.png"))) == len(fooled) > 0
+    for row in fooled:
+        image = to_tensor(Image.open(Path("run", row["image"])))[None]
+        assert toys.classes(model, image) == int(row["predicted"]) != int(row["label"])
+        distance = float(toys.size(image - x[int(row["id"])], norm))
+        assert distance == pytest.approx(float(row["distance"]), rel=1e-5)
+    median = np.median([float(row["distance"]) for row in found[3:]])
+    assert summary().items() >= {
+        "format_version": 1, "count": 20, "clean_accuracy": 0.85, "success_rate": len(fooled) / 17,
+        "median_distance": median if np.isfinite(median) else None,
+    }.items()  # fmt: skip
+    page = Path("run/report.html").read_text()
+    assert page.count("data:image/png") == 3 * min(len(fooled), 12) and "http" not in page
+
+
+def test_the_images_folder_is_labelled_data_that_the_model_gets_wrong(command):
+    command()
+    command(data="run/images", out="again")
+    assert summary("again")["already_wrong"] == summary("again")["count"] == 17
+    assert summary("again")["success_rate"] is None
+
+
+def test_continuous_examples_are_not_passed_off_as_png(command):
+    command("--levels", "none", "--method", "deepfool")
+    row = rows()[3]
+    image = torch.tensor(np.load(Path("run", row["image"])))
+    assert toys.classes(toys.network(), image[None]) == int(row["predicted"])
+    assert not list(Path("run").rglob("*.png"))
+
+
+def test_another_range_gives_the_same_files(command):
+    Path("wide.py").write_text(
+        "import toys\ndef model():\n    net = toys.network()\n    return lambda x: net(x / 255)"
+    )
+    command("--method", "deepfool")
+    command("--method", "deepfool", "--bounds", "0,255", model="wide.py:model", out="wide")
+    for plain, wide in zip(rows()[3:], rows("wide")[3:], strict=True):
+        assert Path("run", plain["image"]).read_bytes() == Path("wide", wide["image"]).read_bytes()
+
+
+def test_a_run_is_replaced_only_when_asked_and_only_by_one_that_works(command):
+    command("--limit", "9")
+    Path("run/notes.txt").write_text("mine")
+    status, message = command()
+    assert status == 2 and "--overwrite" in message
+    assert command("--overwrite", "--size", "5")[0] == 2
+    assert command("--overwrite", data="run/images")[0] == 2
+    assert summary()["count"] == 9
+    assert command("--overwrite", "--limit", "4")[0] == 0
+    assert len(rows()) == 4 and len(list(Path("run/images").rglob("*.png"))) == 1
+    assert Path("run/notes.txt").read_text() == "mine"
+
+
+def test_a_folder_that_is_not_a_run_is_never_cleared(command):
+    Path("run/images").mkdir(parents=True)
+    Path("run/images/holiday.jpg").touch()
+    Path("run/run.json").write_text("{}")
+    assert command("--overwrite")[0] == 2 and Path("run/images/holiday.jpg").exists()
+
+
+def test_file_names_stay_text_and_never_collide(command):
+    Path("photos").mkdir()
+    pixels = np.load("set.npz")["images"]
+    names = ["=1+1.png", "<script>x.png", "[bold]é.png", "a.bmp", "a.png"]
+    for name, image in zip(names, pixels, strict=False):
+        Image.fromarray(image).save(Path("photos", name))
+    assert command(data="photos")[0] == 0
+    assert "'=1+1.png" in [row["id"] for row in rows()]
+    assert len({row["image"] for row in rows()}) == 5
+    page = Path("run/report.html").read_text(encoding="utf-8")
+    assert "<script>" not in page and "&lt;script&gt;x.png" in page and ">=1+1.png" in page
+    assert summary()["clean_accuracy"] is None
+
+
+def test_a_mask_file(command):
+    mask = np.zeros((8, 8), np.uint8)
+    mask[:4] = 255
+    Image.fromarray(mask).save("mask.png")
+    command("--mask", "mask.png")
+    saved = np.array(Image.open(Path("run", rows()[3]["image"])))
+    changed = saved != np.load("set.npz")["images"][3]
+    assert changed[:4].any() and not changed[4:].any()
+
+
+@pytest.mark.parametrize(
+    ("extra", "paths", "message"),
+    [
+        ([], {"data": "missing.npz"}, "no file or folder missing.npz"),
+        ([], {"data": toys.__file__}, "No image can be read"),
+        ([], {"model": "missing.py:build"}, "no file missing.py"),
+        ([], {"model": f"{toys.__file__}:absent"}, "no function 'absent'"),
+        ([], {"model": "resnet18"}, "timm:NAME"),
+        ([], {"model": "timm:resnet19"}, "no model 'resnet19'"),
+        ([], {"model": "timm:resnet18.tv_in1k"}, "connection to huggingface.co"),
+        ([], {"out": "set.npz"}, "is a file"),
+        ([], {"out": "set.npz/run"}, "Not a directory"),
+        (["--size", "12"], {}, "3, 12, 12)"),
+        (["--eps", "8", "--norm", "linf"], {}, "8/255"),
+        (["--method", "best"], {}, "no method 'best'"),
+        (["--normalize", "imagenet"], {}, "write it as 0.485"),
+        (["--device", "gpu"], {}, "try cpu"),
+        (["--limit", "0"], {}, "at least 1"),
+        (["--targets", "zebra"], {}, "'zebra'"),
+    ],
+)
+def test_bad_input_gives_one_sentence_and_no_folder(command, monkeypatch, extra, paths, message):
+    def unreachable(name, pretrained):
+        raise ConnectionError("refused\nand more lines")
+
+    monkeypatch.setattr(timm, "create_model", unreachable)
+    status, printed = command(*extra, **paths)
+    assert status == 2 and message in printed and printed.count("\n") == 1
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["attack", "--help"]])
+def test_help_does_not_import_torch(arguments):
+    run = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "yoao", *arguments],
+        capture_output=True, text=True, check=True,
+    )  # fmt: skip
+    assert "Usage" in run.stdout and "typer" in run.stderr and "torch" not in run.stderr

@@ -1,0 +1,165 @@
+"""What holds for every method and norm."""
+
+import copy
+
+import pytest
+import torch
+
+import toys
+import yoao
+
+pytestmark = pytest.mark.parametrize(("method", "norm"), toys.METHODS_AND_NORMS)
+
+
+@pytest.fixture
+def attack(method, norm):
+    return lambda *arguments, **options: yoao.attack(
+        *arguments, method=method, norm=norm, **options
+    )
+
+
+@pytest.mark.parametrize("grid", [False, True])
+@pytest.mark.parametrize("steps", [1, 8])
+@pytest.mark.parametrize("seed", range(2))
+def test_flags_agree_with_the_model(attack, norm, grid, steps, seed):
+    model, x = toys.network(seed), toys.images(40, seed=seed, grid=grid)
+    y = toys.classes(model, x)
+    result = attack(model, x, y, steps=steps)
+    alone = torch.cat([toys.classes(model, image[None]) for image in result.adversarial])
+    assert result.success.any()
+    assert torch.equal(result.predicted, alone)
+    assert torch.equal(result.success, alone != y)
+    assert result.status == ["fooled" if ok else "not_fooled" for ok in result.success]
+    expected = toys.size(result.adversarial - x, norm).where(result.success, torch.inf)
+    torch.testing.assert_close(result.distance, expected)
+    assert result.adversarial.min() >= 0 and result.adversarial.max() <= 1
+    assert (result.steps >= 1).all() and (result.steps <= steps).all()
+    assert not result.adversarial.requires_grad
+    if grid:
+        assert torch.equal((result.adversarial * 255).round().byte() / 255, result.adversarial)
+
+
+def test_the_model_saw_each_success_and_the_passes_are_counted(attack):
+    model, x = toys.Recording(toys.network()), toys.images(90, grid=True)
+    result = attack(model, x, steps=4)
+    assert result.forwards.sum() == len(model.seen)
+    assert result.backwards.sum() == model.backwards
+    seen = {image.contiguous().numpy().tobytes() for image in model.seen}
+    assert all(image.numpy().tobytes() in seen for image in result.adversarial[result.success])
+
+
+def test_already_wrong_inputs_come_back_unchanged(attack):
+    model, x = toys.linear(), toys.images(10)
+    y = toys.classes(model, x)
+    y[:3] = (y[:3] + 1) % 5
+    result = attack(model, x, y, steps=20)
+    assert result.status == ["already_wrong"] * 3 + ["fooled"] * 7
+    assert torch.equal(result.adversarial[:3], x[:3])
+    assert not result.distance[:3].any() and not result.success[:3].any()
+
+
+def test_batch_size_changes_nothing(attack):
+    model, x = toys.linear(), toys.images(11)
+    first, *others = (attack(model, x, batch_size=size) for size in (1, 4, 11))
+    for other in others:
+        assert other.status == first.status
+        torch.testing.assert_close(other.distance, first.distance, rtol=5e-3, atol=1e-6)
+
+
+@pytest.mark.parametrize("grid", [False, True])
+def test_the_budget_holds(attack, norm, grid):
+    model, x = toys.linear(), toys.images(60, grid=grid)
+    free = attack(model, x, steps=20)
+    eps = float(free.distance.median())
+    result = attack(model, x, steps=20, eps=eps)
+    assert (toys.size(result.adversarial - x, norm) <= eps * (1 + 1e-5) + 1e-7).all()
+    assert torch.equal(result.success, toys.classes(model, result.adversarial) != result.label)
+    assert result.success[free.distance <= eps].all() and not result.success.all()
+
+
+@pytest.mark.parametrize("grid", [False, True])
+def test_masked_entries_stay(attack, grid):
+    model, x = toys.linear(), toys.images(grid=grid)
+    mask = torch.rand(len(x), 1, 8, 8, generator=torch.Generator().manual_seed(0)) < 0.6
+    result = attack(model, x, mask=mask, steps=20)
+    assert result.success.all()
+    assert not ((result.adversarial - x) * ~mask).any()
+
+
+def test_pixels_in_0_to_255_give_the_same_verdicts(attack, norm):
+    model, x = toys.linear(), toys.images()
+    plain = attack(model, x)
+    wide = attack(lambda pixels: model(pixels / 255), x * 255, bounds=(0, 255))
+    assert wide.status == plain.status
+    scale = 1 if norm == "l0" else 255
+    torch.testing.assert_close(wide.distance, plain.distance * scale, rtol=5e-3, atol=0)
+
+
+@pytest.mark.parametrize("shape", [(1, 6, 32), (50,), (3, 4, 5, 5)])
+def test_other_shapes(attack, shape):
+    model, x = toys.linear(shape=shape), toys.images(shape=shape)
+    result = attack(model, x, steps=20)
+    assert result.success.all() and result.adversarial.shape == x.shape
+
+
+def test_two_classes(attack):
+    assert attack(toys.linear(classes=2), toys.images(), steps=20).success.all()
+
+
+def test_the_caller_is_left_as_found(attack):
+    model, x = toys.network().train(), toys.images(80)
+    model[1].eval()
+    model[0].weight.requires_grad_(False)
+    model(x).sum().backward()
+    before, inputs = copy.deepcopy(model), x.clone()
+    gradients = [p.grad if p.grad is None else p.grad.clone() for p in model.parameters()]
+    random_state = torch.get_rng_state()
+
+    result = attack(model, x)
+
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert torch.equal(x, inputs) and not x.requires_grad
+    torch.testing.assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close([p.grad for p in model.parameters()], gradients, rtol=0, atol=0)
+    assert [m.training for m in model.modules()] == [m.training for m in before.modules()]
+    assert [p.requires_grad for p in model.parameters()] == [False] + [True] * 8
+    assert torch.equal(result.adversarial, attack(before.eval(), x).adversarial)
+
+
+@pytest.mark.parametrize(
+    "mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")]
+)
+def test_the_enclosing_mode_changes_nothing(attack, mode):
+    model = toys.network()
+    outside = attack(model, toys.images(), toys.classes(model, toys.images()))
+    labels = outside.label
+    with mode():
+        inside = attack(model, toys.images(), labels.clone())
+        assert not torch.is_grad_enabled() or torch.is_autocast_enabled("cpu")
+    assert torch.equal(inside.adversarial, outside.adversarial)
+
+
+def test_an_input_that_is_not_finite_is_invalid(attack):
+    model, x = toys.linear(), toys.images()
+    x[2, 0, 0, 0] = torch.nan
+    with pytest.warns(yoao.AttackWarning, match="1 of 11 inputs .* not finite"):
+        result = attack(model, x, steps=20)
+    assert result.status == ["fooled"] * 2 + ["invalid"] + ["fooled"] * 8
+    assert result.distance[2] == torch.inf
+
+
+def test_a_dead_gradient_is_named(attack):
+    model = toys.linear()
+    with pytest.warns(yoao.AttackWarning, match="zero or non-finite gradient"):
+        result = attack(lambda x: model((x * 255).round() / 255), toys.images(grid=True), steps=3)
+    assert result.adversarial.isfinite().all()
+    assert torch.equal(result.success, toys.classes(model, result.adversarial) != result.label)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_the_work_follows_the_model_and_results_follow_the_inputs(attack):
+    model, x = toys.network().cuda(), toys.images(3000, grid=True)
+    result = attack(model, x, steps=20)
+    assert result.adversarial.device == x.device and result.success.float().mean() > 0.9
+    fooled = toys.classes(model.cpu(), result.adversarial) != result.label
+    assert fooled[result.success].all()

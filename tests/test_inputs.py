@@ -1,0 +1,210 @@
+"""What callers hand to `attack`: right results where there are any, and clear errors."""
+
+from collections import namedtuple
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import toys
+import yoao
+
+MEAN, STD = (0.4, 0.5, 0.6), (0.1, 0.2, 0.3)
+
+
+def standardized(x):
+    return (x - torch.tensor(MEAN).view(3, 1, 1)) / torch.tensor(STD).view(3, 1, 1)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"images": standardized(toys.images())}, r"span -1\.\d+ to 3\.\d+.*normalize="),
+        ({"images": toys.images() * 255}, "bounds"),
+        ({"images": (toys.images() * 255).byte()}, "images / 255"),
+        ({"images": toys.images(shape=(1, 8, 8))}, r"shape \(\d+, 1, 8, 8\)"),
+        ({"images": toys.images()[:0]}, "at least one input"),
+        ({"images": "photos/"}, "load_data"),
+        ({"images": TensorDataset(toys.images()[:0])}, "empty"),
+        ({"labels": [0, 1]}, "2 labels"),
+        ({"labels": torch.eye(11)}, "one-hot"),
+        ({"labels": [7] * 11}, "label 7.* 5 classes"),
+        ({"labels": [-1] * 11}, "whole numbers from 0"),
+        ({"norm": "linf", "eps": 8}, "8/255"),
+        ({"eps": "eight"}, "eps must be"),
+        ({"eps": -1}, "eps must be"),
+        ({"eps": 0.001, "levels": 256}, "under one grey level"),
+        ({"method": "onse"}, "choose from once"),
+        ({"norm": "l3"}, "choose from l2"),
+        ({"steps": 0}, "steps must be"),
+        ({"stepz": 3}, "no option 'stepz'"),
+        ({"method": "yoao", "targets": 1}, "no targeted form"),
+        ({"targets": 5}, "target 5.* 5 classes"),
+        ({"targets": [1, 2]}, "2 targets for 11"),
+        ({"confidence": 95}, "such as 0.95"),
+        ({"mask": torch.ones(5, 5)}, "does not fit"),
+        ({"mask": torch.ones(12, 3, 8, 8)}, "does not fit"),
+        ({"mask": torch.full((8, 8), 0.5)}, "True and False"),
+        ({"normalize": ((0, 0), (1, 1))}, "3 channels"),
+        ({"bounds": (1, 0)}, "bounds must be"),
+        ({"bounds": None, "levels": 256}, "needs a range"),
+        ({"precision": "half"}, "precision"),
+        ({"model": "timm:resnet18"}, "load_model"),
+        ({"model": lambda x: toys.linear()(x.detach())}, "no gradient"),
+        ({"model": lambda x: x.flatten(1)[:, :1]}, "two logits"),
+        ({"model": lambda x: (x.flatten(1), x.flatten(1))}, "one tensor of logits"),
+    ],
+)
+def test_bad_input_names_its_cause(changes, message):
+    with pytest.raises(yoao.InputError, match=message):
+        yoao.attack(**{"model": toys.linear(), "images": toys.images()} | changes)
+
+
+def test_declared_normalisation_keeps_distances_in_pixels():
+    model, x = toys.linear(), toys.images()
+    declared = yoao.attack(model, x, normalize=(MEAN, STD))
+    built_in = yoao.attack(lambda pixels: model(standardized(pixels)), x)
+    torch.testing.assert_close(declared.adversarial, built_in.adversarial)
+
+
+def test_accuracy_near_chance_is_flagged():
+    model, x = toys.linear(), toys.images(200)
+    with pytest.warns(yoao.AttackWarning, match="clean inputs right.*normalised exactly once"):
+        yoao.attack(model, x, torch.arange(200) % 5)
+
+
+def test_a_fraction_is_not_its_rounded_decimal():
+    model, x = toys.linear(), toys.images(grid=True)
+    sizes = [
+        (yoao.attack(model, x, method=whole_range, norm="linf", eps=eps).adversarial - x).max()
+        for eps in ("8/255", 8 / 255, 0.031)
+    ]
+    assert [round(255 * float(size)) for size in sizes] == [8, 8, 7]
+
+
+def whole_range(model, images, labels):
+    model(images)
+    return images + 1
+
+
+def test_a_users_function_is_counted_and_not_believed():
+    model, x = toys.linear(), toys.images()
+
+    def sign_step(model, images, labels, length):
+        images.requires_grad_()
+        (gradient,) = torch.autograd.grad(
+            nn.functional.cross_entropy(model(images), labels), images
+        )
+        result = images + length * gradient.sign()
+        result[0], result[1] = torch.nan, images[1]
+        return result
+
+    with pytest.warns(yoao.AttackWarning, match="not finite"):
+        result = yoao.attack(model, x, method=sign_step, norm="linf", eps=0.1, length=0.5)
+    assert result.status == ["invalid", "not_fooled"] + ["fooled"] * 9
+    assert (result.backwards == 1).all() and result.adversarial.isfinite().all()
+    torch.testing.assert_close(result.distance[2:], torch.full((9,), 0.1))
+
+
+def test_every_kind_of_data_gives_the_same_result():
+    model, x = toys.linear(), toys.images(1100)
+    y = toys.classes(model, x)
+    expected = yoao.attack(model, x, y)
+    pairs = TensorDataset(x, y)
+    state = torch.get_rng_state()
+    for data in pairs, TensorDataset(x), DataLoader(pairs, batch_size=7), x.numpy():
+        assert torch.equal(yoao.attack(model, data).adversarial, expected.adversarial)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_an_error_in_the_users_data_set_is_not_hidden():
+    class Broken(TensorDataset):
+        def __getitem__(self, index):
+            raise KeyError("theirs")
+
+    with pytest.raises(KeyError, match="theirs"):
+        yoao.attack(toys.linear(), Broken(toys.images()))
+
+
+def test_the_grid_is_used_when_inputs_miss_it_by_rounding_alone():
+    model = toys.linear()
+    x = (toys.images(grid=True) * 255).round() * (1 / 255)
+    changes = (yoao.attack(model, x).adversarial - x) * 255
+    torch.testing.assert_close(changes, changes.round(), rtol=0, atol=1e-3)
+    assert ((changes == 0) | (changes.abs() > 0.5)).all()
+
+
+def test_inputs_off_the_grid_can_be_brought_onto_it():
+    result = yoao.attack(toys.linear(), toys.images(), levels=256)
+    assert result.success.all()
+    assert torch.equal((result.adversarial * 255).round() / 255, result.adversarial)
+
+
+def test_unbounded_features():
+    model, x = toys.linear(classes=2, shape=(20,)), 30 * toys.images(shape=(20,)) - 10
+    ratio = yoao.attack(model, x, bounds=None).distance / toys.exact_distance(model, x, "l2")
+    assert ratio.min() >= 1 and ratio.max() < 1.03
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda z: (z, z.sum(1)),
+        lambda z: {"logits": z, "features": z},
+        lambda z: namedtuple("Output", "logits aux")(z, z),
+        lambda z: 1000 * z,
+        lambda z: z.log_softmax(1),
+    ],
+)
+def test_outputs_with_the_same_decisions_give_the_same_distances(wrap):
+    model, x = toys.linear(), toys.images()
+    result = yoao.attack(lambda inputs: wrap(model(inputs)), x)
+    torch.testing.assert_close(result.distance, yoao.attack(model, x).distance, rtol=0.03, atol=0)
+
+
+def test_probabilities_are_noticed():
+    model, x = toys.linear(), toys.images()
+    with pytest.warns(yoao.AttackWarning, match="probabilities"):
+        result = yoao.attack(lambda u: (50 * model(u)).softmax(1), x, method="deepfool")
+    assert (result.distance < 1.03 * toys.exact_distance(model, x, "l2") + 2e-4).all()
+
+
+def test_a_randomised_model_is_flagged_and_seeded():
+    model, x = toys.linear(), toys.images()
+
+    def run(seed):
+        with pytest.warns(yoao.AttackWarning, match="random numbers"):
+            return yoao.attack(lambda u: model(u + 0.01 * torch.randn_like(u)), x, seed=seed)
+
+    assert torch.equal(run(1).adversarial, run(1).adversarial)
+    assert not torch.equal(run(1).adversarial, run(2).adversarial)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+def test_other_number_formats(dtype):
+    model, x = toys.linear().to(dtype), toys.images().to(dtype)
+    result = yoao.attack(model, x)
+    assert result.adversarial.dtype == torch.promote_types(dtype, torch.float32)
+    assert result.success.all()
+    assert (toys.classes(model, result.adversarial.to(dtype)) != result.label).all()
+
+
+def test_modules_inside_a_function_are_put_in_evaluation_mode_and_back():
+    model, x = toys.network(), toys.images()
+    expected = yoao.attack(model, x)
+    statistics = model[1].running_mean.clone()
+    model.train()
+    result = yoao.attack(lambda inputs: model(inputs), x)
+    torch.testing.assert_close(result.distance, expected.distance, rtol=0.02, atol=0)
+    assert torch.equal(model[1].running_mean, statistics)
+    assert all(module.training for module in model.modules())
+
+
+def test_modes_are_restored_after_an_exception():
+    model = toys.network().train()
+    model[1].eval()
+    modes = [module.training for module in model.modules()]
+    with pytest.raises(yoao.InputError):
+        yoao.attack(model, toys.images(), [9] * 11)
+    assert [module.training for module in model.modules()] == modes

@@ -1,0 +1,73 @@
+"""Published weights, real images and the peers."""
+
+import csv
+import json
+
+import pytest
+import torch
+from PIL import Image
+from torchvision.transforms.functional import to_tensor
+
+import measure
+import peers
+import toys
+import yoao
+import zoo
+from yoao.cli.attack import AttackCommand
+from yoao.cli.demo import run_demo
+
+pytestmark = pytest.mark.real
+
+
+@pytest.mark.parametrize(("build", "median"), [(zoo.resnet20, 0.165), (zoo.mnist_lenet, 1.85)])
+def test_once_fools_every_saved_image_with_one_gradient(build, median):
+    model, x, y = zoo.correctly_classified(build, 500)
+    result = yoao.attack(model, x, y)
+    score = measure.score(model, x, result.adversarial, y, "l2")
+    assert score["saved"] == 1 and score["median"] <= median
+    assert result.backwards.float().mean() <= 1.02
+
+
+@pytest.mark.parametrize("norm", ["l2", "linf"])
+@pytest.mark.parametrize("build", [zoo.resnet4b, zoo.mnist_lenet])
+def test_deepfool_gives_the_images_of_foolbox(build, norm):
+    model, x, y = zoo.correctly_classified(build, 40)
+    theirs = peers.foolbox({"l2": "L2DeepFoolAttack", "linf": "LinfDeepFoolAttack"}[norm])(
+        model, x, y
+    )
+    ours = yoao.attack(model, x, y, method="deepfool", norm=norm, levels=None, precision="full")
+    apart = toys.size(ours.adversarial - theirs, "l2") / toys.size(theirs - x, "l2")
+    # Rounding can tip a ReLU, or the last step's verdict, on a rare image.
+    assert (apart < 0.01).float().mean() >= 0.85
+    torch.testing.assert_close(ours.distance, toys.size(theirs - x, norm), rtol=0.03, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("path", "reference"), [("cifar10/test.npz", zoo.cifar10), ("mnist", zoo.mnist)]
+)
+def test_data_sets_load_as_published(path, reference):
+    data = yoao.load_data(zoo.data_root() / path)
+    samples, (images, labels) = data.read(slice(9990, None)), reference(slice(9990, None))
+    assert torch.equal(samples.inputs, images) and torch.equal(samples.labels, labels)
+
+
+def test_imagenet_photos_from_the_command(tmp_path):
+    spec = "timm:resnet18.tv_in1k"
+    AttackCommand(spec, zoo.data_root() / "imagenet", tmp_path, limit=10).run()
+    with (tmp_path / "results.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    model, (images, labels) = zoo.resnet18(), zoo.imagenet(slice(10))
+    assert [int(row["label"]) for row in rows] == labels.tolist()
+    for row, right in zip(rows, toys.classes(model, images) == labels, strict=True):
+        assert row["status"] == ("fooled" if right else "already_wrong")
+        if right:
+            saved = to_tensor(Image.open(tmp_path / row["image"]))
+            assert toys.classes(model, saved[None]) == int(row["predicted"]) != int(row["label"])
+
+
+def test_the_demo_never_overwrites_its_last_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "yoao-demo").mkdir()
+    run_demo(None, overwrite=False)
+    assert json.loads((tmp_path / "yoao-demo-2/summary.json").read_text())["fooled"] == 4
+    assert "NASA" in (tmp_path / "yoao-demo-2/report.html").read_text()

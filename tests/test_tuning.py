@@ -1,0 +1,153 @@
+"""The tuned path keeps the model's function, and never has the last word."""
+
+import pytest
+import timm
+import torch
+from torch import nn
+
+import toys
+import yoao
+from yoao.core import probe
+from yoao.core.smoothing import Smoothing
+from yoao.core.tuning import Recorder, TunedView
+
+
+@pytest.fixture
+def always_tune(monkeypatch):
+    monkeypatch.setattr(probe, "WORTH_TUNING_BYTES", 0)
+
+
+def view_of(model, x):
+    with torch.no_grad(), Recorder() as recorder:
+        model(x)
+    return TunedView(recorder, half=False)
+
+
+def output_and_gradient(model, x):
+    x = x.clone().requires_grad_()
+    output = model(x)
+    return output.detach(), torch.autograd.grad(output.square().sum(), x)[0]
+
+
+class Wired(nn.Module):
+    """A convolution and a batch norm, connected as `wiring` says."""
+
+    def __init__(self, wiring):
+        super().__init__()
+        parts = toys.network()
+        self.conv, self.norm, self.wiring = parts[0], parts[1], wiring
+        self.eval()
+
+    def forward(self, x):
+        return self.wiring(self, x).flatten(1)[:, ::50]
+
+
+def batch_norms_run(model, x):
+    with torch.profiler.profile() as profile:
+        model(x)
+    return sum(event.name == "aten::batch_norm" for event in profile.events())
+
+
+@pytest.mark.parametrize("name", ["resnet18", "mobilenetv3_small_050", "regnetx_002"])
+def test_published_architectures_are_folded_whole(name):
+    torch.manual_seed(0)
+    model, x = timm.create_model(name, num_classes=7).double(), torch.rand(8, 3, 32, 32).double()
+    model(x)  # moves the running statistics away from their defaults
+    expected = output_and_gradient(model.eval(), x)
+    with view_of(model, x).applied(x.device):
+        torch.testing.assert_close(output_and_gradient(model, x), expected)
+        assert batch_norms_run(model, x) == 0
+
+
+@pytest.mark.parametrize(
+    "wiring",
+    [
+        lambda m, x: m.norm(h := m.conv(x)) + h,
+        lambda m, x: torch.cat([m.norm(h := m.conv(x)), h], 1),
+        lambda m, x: m.norm(m.conv(x)) + m.conv(1 - x),
+        lambda m, x: m.norm(m.conv(x).relu_()),
+        lambda m, x: m.norm(m.conv(x)) * m.norm(m.conv(x).flip(1)),
+    ],
+)
+def test_what_cannot_be_folded_keeps_its_function(wiring):
+    model, x = Wired(wiring), toys.images()
+    expected = output_and_gradient(model, x)
+    with view_of(model, x).applied(x.device):
+        torch.testing.assert_close(output_and_gradient(model, x), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_branch_that_tuning_did_not_see_falls_back_to_the_model(always_tune):
+    model = Wired(lambda m, x: m.norm(m.conv(x)) if len(x) <= 2 else m.norm(m.conv(x) + 0))
+    x = toys.images(100)
+    result = yoao.attack(model, x)
+    assert result.success.all() and torch.equal(result.clean_class, toys.classes(model, x))
+
+
+def test_tuning_does_not_change_the_result(monkeypatch):
+    model, x = toys.network(), toys.images(100)
+    plain = yoao.attack(model, x, method="deepfool")
+    monkeypatch.setattr(probe, "WORTH_TUNING_BYTES", 0)
+    tuned = yoao.attack(model, x, method="deepfool", precision="full")
+    torch.testing.assert_close(tuned.distance, plain.distance, rtol=1e-2, atol=1e-5)
+    assert tuned.forwards.sum() > plain.forwards.sum()  # the view was checked
+
+
+def test_a_small_job_pays_for_no_set_up():
+    assert yoao.attack(toys.network(), toys.images(1), method="yoao-released").forwards == 2
+
+
+@pytest.mark.parametrize(("method", "norm"), toys.METHODS_AND_NORMS)
+@pytest.mark.parametrize("precision", ["auto", "full"])
+def test_verdicts_hold_after_a_search_in_bfloat16(
+    always_tune, monkeypatch, method, norm, precision
+):
+    monkeypatch.setattr(probe, "has_fast_bfloat16", lambda device: True)
+    model, x, formats = toys.network(), toys.images(150, grid=True), set()
+    model[-1].register_forward_hook(lambda module, inputs, output: formats.add(output.dtype))
+    result = yoao.attack(model, x, method=method, norm=norm, steps=30, precision=precision)
+    assert (torch.bfloat16 in formats) == (precision == "auto")
+    assert torch.equal(result.clean_class, toys.classes(model, x))
+    assert torch.equal(result.success, toys.classes(model, result.adversarial) != result.label)
+    assert result.success.float().mean() > 0.97
+
+
+def test_the_batch_is_halved_when_memory_runs_out():
+    model, x = toys.linear(), toys.images(40)
+
+    def cramped(inputs, room=5):
+        if len(inputs) > room:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return model(inputs)
+
+    torch.testing.assert_close(
+        yoao.attack(cramped, x).distance, yoao.attack(model, x).distance, rtol=1e-2, atol=0
+    )
+    with pytest.raises(yoao.InputError, match="single input"):
+        yoao.attack(lambda inputs: cramped(inputs, room=0), x)
+
+
+@pytest.mark.parametrize("count", [3, 200])
+def test_a_model_that_cannot_take_channels_last_or_changes_its_input(count):
+    model = Wired(lambda m, x: m.conv(x.sub_(0.5)).view(len(x), -1))
+    x = toys.images(count)
+    result = yoao.attack(model, x)
+    assert torch.equal(x, toys.images(count))
+    assert (toys.classes(model, result.adversarial.clone()) != result.label).all()
+
+
+def test_smoothing_changes_gradients_but_not_values():
+    model, x = toys.network(), toys.images()
+    output, gradient = output_and_gradient(model, x)
+    with Smoothing(1.0, len(x)):
+        wide = output_and_gradient(model, x)
+    with Smoothing(1e-7, len(x)):
+        narrow = output_and_gradient(model, x)
+    assert torch.equal(wide[0], output) and not torch.allclose(wide[1], gradient, atol=1e-3)
+    torch.testing.assert_close(narrow[1], gradient)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+@pytest.mark.parametrize("wrap", [torch.jit.script, torch.compile, nn.DataParallel])
+def test_wrapped_modules(always_tune, wrap):
+    model, x = toys.network(), toys.images(80)
+    assert yoao.attack(wrap(model), x).success.all()
