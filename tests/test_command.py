@@ -175,3 +175,18 @@ def test_help_does_not_import_torch(arguments):
         capture_output=True, text=True, check=True,
     )  # fmt: skip
     assert "Usage" in run.stdout and "typer" in run.stderr and "torch" not in run.stderr
+
+
+@pytest.mark.parametrize("target", ["sea lion", "Sea_Lion", "2"])
+def test_a_target_by_name_or_index(command, target):
+    Path("named.py").write_text(
+        "import toys\nmodel = toys.network()\nmodel.class_names = ['a', 'b', 'sea lion', 'd', 'e']"
+    )
+    assert command("--targets", target, "--method", "tight", model="named.py:model")[0] == 0
+    assert {row["predicted_name"] for row in rows() if row["status"] == "fooled"} == {"sea lion"}
+
+
+def test_a_methods_own_options(command):
+    command("--method", "deepfool", "--option", "rivals=2", "--option", "exhaustive=True")
+    assert all(int(row["backwards"]) == 2 * int(row["steps"]) for row in rows())
+    assert command("--option", "rivals", out="other")[0] == 2

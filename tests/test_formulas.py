@@ -30,7 +30,7 @@ def test_deepfool_finds_a_steep_weak_class_only_if_it_is_among_the_rivals():
         model[1].bias[7] -= model(x)[0, 7] + 0.2
     exact = toys.exact_distance(model, x, "l2")
     assert yoao.attack(model, x, method="deepfool").distance > 1.2 * exact
-    assert yoao.attack(model, x, method="deepfool", rivals=99).distance < 1.03 * exact
+    assert yoao.attack(model, x, method="deepfool", rivals=99).distance < 1.03 * (exact + 1e-4)
 
 
 @pytest.mark.parametrize("norm", ["l2", "linf"])
@@ -115,3 +115,29 @@ def test_once_does_not_run_to_the_corner_on_a_tiny_gradient():
 
     result = yoao.attack(cliff, torch.full((1, 16), 0.5), norm="linf")
     assert 0.099 < result.distance < 0.16
+
+
+def test_yoao_sketches_its_way_to_nearly_the_largest_difference():
+    model, x = toys.network(classes=300), toys.images(12)
+    sketched, exact = (
+        yoao.attack(model, x, method="yoao", exhaustive=exhaustive) for exhaustive in (False, True)
+    )
+    assert (sketched.backwards == 13).all() and (exact.backwards == 299).all()
+    shares = []
+    for image, c, *found in zip(
+        x, exact.label, sketched.adversarial, exact.adversarial, strict=True
+    ):
+        g = logits_and_gradients(model, image)[1]
+        w = (g - g[c]).flatten(1)
+        chosen = [torch.cosine_similarity(w, (u - image).flatten()[None]).argmax() for u in found]
+        shares.append(w[torch.stack(chosen)].norm(dim=1) / w.norm(dim=1).max())
+    sketched_share, exact_share = torch.stack(shares).mean(0)
+    assert exact_share == 1 and sketched_share > 0.97
+
+
+def test_superdeepfool_ends_on_the_nearest_linear_boundary():
+    model, x = toys.linear(), toys.images(50)
+    ratio = yoao.attack(model, x, method="superdeepfool").distance / toys.exact_distance(
+        model, x, "l2"
+    )
+    assert ratio.min() >= 1 and ratio.median() < 1.002

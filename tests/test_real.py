@@ -71,3 +71,31 @@ def test_the_demo_never_overwrites_its_last_run(tmp_path, monkeypatch):
     run_demo(None, overwrite=False)
     assert json.loads((tmp_path / "yoao-demo-2/summary.json").read_text())["fooled"] == 4
     assert "NASA" in (tmp_path / "yoao-demo-2/report.html").read_text()
+
+
+def test_superdeepfool_gives_the_distances_of_adv_lib():
+    model, x, y = zoo.correctly_classified(zoo.resnet4b, 80)
+    theirs = toys.size(peers.PEERS["adv-lib SuperDeepFool"](model, x, y) - x, "l2")
+    ours = yoao.attack(model, x, y, method="superdeepfool", levels=None, precision="full")
+    assert (ours.distance / theirs - 1).abs().median() < 0.005
+
+
+@pytest.mark.parametrize(
+    ("build", "peer", "options"),
+    [
+        (zoo.resnet4b, "DDN-100", {}),
+        (zoo.resnet4b, "DDN-100, rounded", {"levels": 256}),
+        (zoo.mnist_trades, "FMN-100", {}),
+        (zoo.resnet4b, "FMN-100, Linf", {"norm": "linf", "steps": 20}),
+        (zoo.resnet4b, "PDPGD-500, L1", {"norm": "l1", "steps": 50}),
+        (zoo.resnet4b, "sigma-zero-1000", {"norm": "l0", "steps": 100}),
+    ],
+)
+def test_tight_is_as_tight_as_a_peer_with_many_more_gradients(build, peer, options):
+    model, x, y = zoo.correctly_classified(build, 60, start=1000)
+    norm = options.get("norm", "l2")
+    torch.manual_seed(0)
+    theirs = measure.score(model, x, peers.PEERS[f"adv-lib {peer}"](model, x, y), y, norm)
+    ours = yoao.attack(model, x, y, method="tight", **{"levels": None} | options)
+    assert ours.success.all()
+    assert (ours.distance / torch.tensor(theirs["distances"])).clamp(min=0.5).mean() <= 1.01

@@ -1,5 +1,6 @@
 """The Python calls."""
 
+import os
 import warnings
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -34,6 +35,8 @@ def attack(
     precision: Literal["auto", "full"] = "auto",
     batch_size: int | None = None,
     seed: int = 0,
+    cache: str | os.PathLike[str] | None = None,
+    cache_gb: float = 2.0,
     progress: bool | None = None,
     **options: Any,
 ) -> Result:
@@ -59,6 +62,8 @@ def attack(
         precision: "auto" may take gradients in bfloat16; "full" never does.
         batch_size: The most inputs in one pass. The default is fitted to the model.
         seed: For any random numbers that the method or the model draws.
+        cache: A folder that keeps clean passes and first gradients for later runs.
+        cache_gb: The most that the cache may hold.
         progress: Whether to show a bar. The default is to show it in a terminal or notebook.
         **options: The method's own options, listed in docs/methods.md.
 
@@ -68,7 +73,7 @@ def attack(
     settings = Settings.resolve(
         method, norm, eps, steps, options, targets=targets, confidence=confidence, levels=levels,
         bounds=bounds, normalize=normalize, mask=mask, precision=precision, batch_size=batch_size,
-        seed=seed,
+        seed=seed, cache=cache, cache_gb=cache_gb,
     )  # fmt: skip
     runner = Runner(model, images, labels, settings)
     results: list[Result] = []

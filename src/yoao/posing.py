@@ -1,13 +1,14 @@
 """From a pool of samples and the settings to a Problem: the checks and the clean pass."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from yoao.core.classifier import spread
 from yoao.core.goals import Goal
-from yoao.core.probe import Probe
+from yoao.core.probe import Passes, Probe
 from yoao.core.problem import Opening, Problem, Verdicts, where
 from yoao.core.samples import as_classes, as_tensor
 from yoao.core.threat import GRID_TOLERANCE, Threat
@@ -107,26 +108,34 @@ def pose(
             settings.confidence,
         )
 
-    def open_with(opening: Opening) -> tuple[Tensor, Tensor]:
+    def open_with(opening: Opening, rows: Tensor) -> Passes:
         clean, gradient = probe.differentiate(
-            x, rows, lambda z, part: opening.loss(goal_of(z, part), z), opening.smoothing
+            x[rows],
+            rows,
+            lambda z, part: opening.loss(goal_of(z, rows[part]), z),
+            opening.smoothing,
         )
         if not probe.doubt:
             return clean, gradient
         # The tuned view is believed only where it is clearly right; the rest go to the model.
-        guessed = goal_of(clean).labels
+        guessed = goal_of(clean, rows).labels
         lead = Goal(guessed).margin(clean)
         if len(unsure := where(~(lead > 2 * probe.doubt * spread(clean)))):
-            clean[unsure] = probe.logits(x[unsure], unsure)
-        if len(changed := where(goal_of(clean).labels != guessed)):
-            goal = goal_of(clean)[changed]
+            clean[unsure] = probe.logits(x[rows[unsure]], rows[unsure])
+        if len(changed := where(goal_of(clean, rows).labels != guessed)):
+            goal, again = goal_of(clean, rows)[changed], rows[changed]
             gradient[changed] = probe.differentiate(
-                x[changed], changed, lambda z, part: opening.loss(goal[part], z), opening.smoothing
+                x[again], again, lambda z, part: opening.loss(goal[part], z), opening.smoothing
             )[1]
         return clean, gradient
 
-    opening = settings.method.opening
-    clean, gradient = open_with(opening) if opening else (probe.logits(x, rows), None)
+    unset, gradient = torch.full_like(rows, -1), None
+    if opening := settings.method.opening:
+        question = f"{opening.name} {opening.smoothing} {settings.confidence}"
+        classes = torch.stack([unset if c is None else c for c in (labels, targets)], 1)
+        clean, gradient = probe.remembered(question, x, classes, partial(open_with, opening))
+    else:
+        clean, _ = probe.remembered("clean", x, unset, lambda r: (probe.logits(x[r], r), x[r, :0]))
     clean[~finite] = torch.nan
     goal = replace(goal_of(clean), guard=probe.classifier.guard(clean))
     return Problem(probe, goal, threat, clean, gradient, rows, Verdicts.none(x, clean))

@@ -4,10 +4,11 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from yoao.core.classifier import Classifier, Model
 from yoao.core.heap import reusing_freed_memory
@@ -20,6 +21,9 @@ from yoao.data.imageset import ImageSet
 from yoao.data.stream import count_inputs, pools
 from yoao.posing import make_threat, pool_mask, pool_targets, pose
 from yoao.settings import Settings
+from yoao.store.cache import GradientCache, fingerprint
+from yoao.core.threat import Threat
+from yoao.errors import InputError
 
 
 class Runner:
@@ -116,7 +120,25 @@ class Runner:
                 settings.method.gradients,
                 settings.precision == "auto",
             )
+            if settings.cache is not None:
+                probe.cache = self._open_cache(probe, threat, Path(settings.cache).expanduser())
         return pose(probe, threat, labels, targets, settings)
+
+    def _open_cache(self, probe: Probe, threat: Threat, folder: Path) -> GradientCache | None:
+        model, x = self.classifier.model, threat.x
+        if not isinstance(model, nn.Module):
+            raise InputError(
+                "The cache cannot tell when a function's weights change; pass a torch.nn.Module."
+            )
+        # The answer to a fixed input tells apart models that differ in code, not in weights.
+        pattern = torch.rand(1, x.shape[1], generator=torch.Generator().manual_seed(0)).to(x)
+        low = threat.bounds[0] if threat.bounds else 0
+        answer = probe.logits(low + threat.span * pattern, x.new_zeros(1).long()).tolist()
+        if self.classifier.randomised:
+            return None
+        half = bool(probe.view and probe.view.half)
+        key = fingerprint(model, answer, self.settings.normalize, probe.shape, x.dtype, half)
+        return GradientCache(folder, self.settings.cache_gb * 1e9, key)
 
 
 def near_chance(right: int, count: int, classes: int) -> bool:

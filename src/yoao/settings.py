@@ -1,6 +1,7 @@
 """A run's settings, checked before any work is done."""
 
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -37,6 +38,8 @@ class Settings:
     precision: str = "auto"
     batch_size: int | None = None
     seed: int = 0
+    cache: str | os.PathLike[str] | None = None
+    cache_gb: float = 2.0
     notes: list[str] = field(default_factory=list)
 
     @classmethod
@@ -69,6 +72,8 @@ class Settings:
         if self.batch_size is not None:
             check_whole("batch_size", self.batch_size, least=1)
         check_whole("seed", self.seed, least=0)
+        if not 0 < self.cache_gb < math.inf:
+            raise InputError(f"cache_gb must be a size above 0, not {self.cache_gb!r}.")
         if self.bounds is not None and not is_range(self.bounds):
             raise InputError(f"bounds must be (low, high) or None, not {self.bounds!r}.")
         if self.normalize is not None and len(self.normalize) != 2:
@@ -85,7 +90,7 @@ class Settings:
                 f"confidence is a probability below 1, such as 0.95, not {confidence}."
             )
         if not self.method.targeted:
-            raise InputError(f"{self.name} has no floor on confidence; use once.")
+            raise InputError(f"{self.name} has no floor on confidence; use once or tight.")
 
     def _check_budget(self) -> None:
         if self.eps is None or self.bounds is None or self.norm.name != "linf":
@@ -117,7 +122,10 @@ def checked_options(name: str, defaults: dict[str, Any], given: dict[str, Any]) 
         if isinstance(defaults[option], float):
             if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
                 raise InputError(f"{option} must be a number of at least 0, not {value!r}.")
-        elif not isinstance(defaults[option], bool | str):
+        elif isinstance(defaults[option], bool):
+            if not isinstance(value, bool):
+                raise InputError(f"{option} must be True or False, not {value!r}.")
+        else:
             check_whole(option, value, least=1)
     return defaults | given
 

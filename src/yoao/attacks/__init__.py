@@ -9,6 +9,8 @@ from torch import Tensor
 
 from yoao.attacks.deepfool import deepfool
 from yoao.attacks.once import MARGIN_GRADIENT, once
+from yoao.attacks.superdeepfool import superdeepfool
+from yoao.attacks.tight import tight
 from yoao.attacks.yoao import TOP_LOGIT_GRADIENT, yoao, yoao_released
 from yoao.core.problem import Opening
 
@@ -29,7 +31,9 @@ class Method:
 
 METHODS = {
     "once": Method(once, ("l2", "linf"), 1, MARGIN_GRADIENT, targeted=True),
+    "tight": Method(tight, ("l2", "linf", "l1", "l0"), 8, MARGIN_GRADIENT, targeted=True),
     "yoao": Method(yoao, ("l2",), 9),
     "yoao-released": Method(yoao_released, ("l2",), 1, TOP_LOGIT_GRADIENT),
     "deepfool": Method(deepfool, ("l2", "linf"), 20, targeted=True),
+    "superdeepfool": Method(superdeepfool, ("l2",), 40),
 }

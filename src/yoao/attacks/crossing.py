@@ -72,15 +72,13 @@ def find_crossing(
     *,
     tolerance: float,
     trials: int = 14,
-    slope: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Points just beyond the crossing, and which rows have one.
 
-    A row stops when another trial would save under `tolerance` of its distance.
-    `margin` is the margin at the ray's start, and `first` the gain to try first. `slope` is how
-    fast the margin falls with the gain there, if that is known. A row whose ray does not cross
-    gets its most promising point. The trials go to the caller's own model, so the last successful
-    one is also the example's confirmation.
+    `margin` is the margin at the ray's start, and `first` the gain to try first. A row stops when
+    another trial would save under `tolerance` of its distance. A row whose ray does not cross gets
+    its most promising point. The trials go to the caller's own model, so the last successful one
+    is also the example's confirmation.
     """
     ends, found = ray.threat.x.clone(), torch.zeros_like(margin, dtype=torch.bool)
     rows, zero = problem.all_rows(), torch.zeros_like(margin)
@@ -89,7 +87,7 @@ def find_crossing(
     t, gain = ray.reach(first, tolerance=tolerance / 12)
     points = ray.at(t)
     distance = ray.threat.distance(points)
-    for index in range(trials):
+    for _ in range(trials):
         margin = problem.goal.margin(problem.judge(points)).nan_to_num(torch.inf)
         previous, bracket = bracket.last, bracket.add(Trial(t, gain, distance, margin))
         # Far points can have small margins merely because noise flattens all logits.
@@ -97,10 +95,7 @@ def find_crossing(
         kept = where((margin < 0) | (~bracket.closed & (score < promise)))
         ends[rows[kept]], found[rows] = points[kept], bracket.closed
 
-        if index or slope is None:
-            root = bracket.root(previous, bracket.last)
-        else:
-            root = gain + margin / slope
+        root = bracket.root(previous, bracket.last)
         t, gain, points, distance = next_trial(ray, bracket, root, tolerance)
         # A crossing far past the first guess is far from minimal too, and worth less polish.
         slack = tolerance * (bracket.far.gain / first[rows]).clamp(1, 2) ** 2

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from yoao.core.goals import Goal, logit, without
+from yoao.core.goals import logit, without
 from yoao.core.norms import TINY, SmoothNorm
 from yoao.core.problem import Problem, unsolved, where
 
@@ -51,7 +51,7 @@ def choose_plane(problem: Problem, rivals: int, exhaustive: bool = False) -> Pla
         return NearestPlane(problem, strongest_rivals(problem, rivals), exhaustive)
 
     def towards_target(rows: Tensor, live: Problem, u: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
-        _, gradient = live.differentiate(u, Goal.margin)
+        _, gradient = live.margin_gradient(u)
         return live.goal.margin(z), -live.threat.masked(gradient)
 
     return towards_target

@@ -25,7 +25,7 @@ def once(problem: Problem, *, steps: int = 20, tolerance: float = 0.15) -> Tenso
     for step in range(steps):
         start = points[rows]
         if step:
-            logits, gradient = problem.differentiate(start, Goal.margin, MARGIN_GRADIENT.smoothing)
+            logits, gradient = problem.margin_gradient(start, None, MARGIN_GRADIENT.smoothing)
         problem.count_step()
         margin = problem.goal.margin(logits).abs()
         ray = Ray.up(-gradient, replace(problem.threat, x=start))

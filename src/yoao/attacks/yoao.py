@@ -7,19 +7,30 @@ import torch
 from torch import Tensor
 
 from yoao.attacks.deepfool import step_to_planes, strongest_rivals
-from yoao.core.goals import logit
+from yoao.attacks.sketch import sketch_differences
+from yoao.core.goals import logit, without
 from yoao.core.norms import TINY, dot
 from yoao.core.problem import Opening, Problem, unsolved
 
+PROBES, SHORTLIST = 16, 12
 RIVALS_AT_ONCE = 16  # bounds the memory that their gradients take
 TOP_LOGIT_GRADIENT = Opening("top logit", lambda goal, logits: logit(logits, goal.labels))
 
 
-def yoao(problem: Problem, *, steps: int = 1, overshoot: float = 0.02) -> Tensor:
-    """The paper's text: DeepFool's step, to the class with the largest gradient difference."""
+def yoao(
+    problem: Problem, *, steps: int = 1, overshoot: float = 0.02, exhaustive: bool = False
+) -> Tensor:
+    """The paper's text: DeepFool's step, to the class with the largest gradient difference.
+
+    With many classes, a sketch of the Jacobian shortlists them first, unless `exhaustive`.
+    """
+    classes = problem.clean.shape[1]
 
     def steepest(rows: Tensor, live: Problem, u: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
-        return largest_difference(live, u, strongest_rivals(live, live.clean.shape[1]))
+        if exhaustive or classes <= 2 * (PROBES + SHORTLIST):
+            return largest_difference(live, u, strongest_rivals(live, classes))
+        sizes = without(sketch_differences(live, u, z, PROBES), live.goal.labels)
+        return largest_difference(live, u, sizes.topk(SHORTLIST).indices)
 
     return step_to_planes(problem, problem.x, problem.clean, steepest, steps, overshoot)
 

@@ -33,9 +33,16 @@ def attack(
     limit: Annotated[int | None, option("Take only the first N images.", "N")] = None,
     overwrite: Overwrite = False,
     method: Annotated[
-        str, option("once (the default), deepfool, yoao or yoao-released.", "M", panel=ATTACK)
+        str,
+        option(
+            "once (the default), tight, deepfool, superdeepfool, yoao or yoao-released.",
+            "M",
+            panel=ATTACK,
+        ),
     ] = "once",
-    norm: Annotated[str | None, option("l2 (the default) or linf.", "N", panel=ATTACK)] = None,
+    norm: Annotated[
+        str | None, option("l2 (the default), linf, l1 or l0.", "N", panel=ATTACK)
+    ] = None,
     eps: Annotated[
         str | None, option("A cap on the distance, such as 0.5 or 8/255.", "E", panel=ATTACK)
     ] = None,
@@ -52,6 +59,15 @@ def attack(
     levels: Annotated[
         str, option("256 (the default) saves PNG; none saves .npy.", "256|none", panel=ATTACK)
     ] = "256",
+    options: Annotated[
+        list[str] | None,
+        Option(
+            "--option",
+            help="A method's own option; repeat for several.",
+            metavar="NAME=VALUE",
+            rich_help_panel=ATTACK,
+        ),
+    ] = None,
     normalize: Annotated[
         str | None,
         option("What the model expects, such as 0.5,0.5,0.5:0.2,0.2,0.2.", "MEAN:STD", panel=MODEL),
@@ -70,6 +86,10 @@ def attack(
     ] = "auto",
     batch_size: Annotated[int | None, option("By default, what fits.", "N", panel=ENGINE)] = None,
     seed: Annotated[int, option("0 by default.", "N", panel=ENGINE)] = 0,
+    cache: Annotated[
+        Path | None, option("Keep first gradients here for later runs.", "DIR", panel=ENGINE)
+    ] = None,
+    cache_gb: Annotated[float, option("The cache's size; 2 by default.", "GB", panel=ENGINE)] = 2.0,
     progress: Annotated[
         bool | None, option("Show a bar; by default only in a terminal.", panel=ENGINE)
     ] = None,

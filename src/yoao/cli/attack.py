@@ -54,6 +54,9 @@ class AttackCommand:
     precision: str = "auto"
     batch_size: int | None = None
     seed: int = 0
+    cache: Path | None = None
+    cache_gb: float = 2.0
+    options: list[str] | None = None
     progress: bool | None = None
     data_title: str | None = None  # for the report, in place of the path
 
@@ -104,7 +107,7 @@ class AttackCommand:
 
     def _settings(self) -> Settings:
         return Settings.resolve(
-            self.method, self.norm, self.eps, self.steps, {},
+            self.method, self.norm, self.eps, self.steps, values.parse_options(self.options),
             confidence=self.confidence,
             levels=values.parse_levels(self.levels),
             bounds=values.parse_bounds(self.bounds),
@@ -113,6 +116,8 @@ class AttackCommand:
             precision=self.precision,
             batch_size=self.batch_size,
             seed=self.seed,
+            cache=self.cache,
+            cache_gb=self.cache_gb,
         )  # fmt: skip
 
     def _manifest(self, runner: Runner, data: ImageSet) -> dict[str, Any]:

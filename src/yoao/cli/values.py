@@ -1,5 +1,6 @@
 """From the text of an option to its value."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,17 @@ def parse_target(text: str | None, names: Sequence[str], ids: Sequence[str] | No
     if text.isdecimal():
         return int(text)
     raise InputError(f"The model has no single class named {text!r}; give the target's index.")
+
+
+def parse_options(pairs: Sequence[str] | None) -> dict[str, Any]:
+    options = {}
+    for pair in pairs or ():
+        name, _, value = pair.partition("=")
+        try:
+            options[name.replace("-", "_")] = json.loads(value.lower())
+        except ValueError:
+            raise InputError(f"--option cannot read {pair!r}; write it as rivals=99.") from None
+    return options
 
 
 def parse_device(text: str | None) -> torch.device:

@@ -12,6 +12,12 @@ def dot(a: Tensor, b: Tensor) -> Tensor:
     return (a * b).sum(-1)
 
 
+def unit(vectors: Tensor) -> tuple[Tensor, Tensor]:
+    """The vectors scaled to an L2 norm of one, and the norms that they had."""
+    size = torch.linalg.vector_norm(vectors, dim=-1).clamp(min=TINY)
+    return vectors / size[..., None], size
+
+
 class Norm(ABC):
     name: str
 
@@ -23,11 +29,14 @@ class Norm(ABC):
         """The nearest perturbation whose size is at most `radius`."""
 
     @abstractmethod
-    def schedule(self, slope: Tensor, room: Tensor, level: float) -> tuple[Tensor, Tensor | None]:
+    def schedule(
+        self, slope: Tensor, room: Tensor, grid: bool, softness: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
         """The speed and head start of each entry on the cheapest way up a linear function.
 
         At time t an entry has moved by clamp(speed·t + head start, 0, room). `slope` is what a
-        unit of movement gains, and `level` is the grid's spacing, or 0 without a grid.
+        unit of movement gains; on a `grid`, that unit is one level. Outside L2 the cheapest way
+        jumps when the slopes change a little. Some `softness` blends it with L2's, which does not.
         """
 
 
@@ -52,14 +61,16 @@ class L2(SmoothNorm):
     def shrink(self, delta: Tensor, radius: float) -> Tensor:
         return delta * (radius / self.size(delta).clamp(min=TINY)).clamp(max=1)[..., None]
 
-    def schedule(self, slope: Tensor, room: Tensor, level: float) -> tuple[Tensor, None]:
+    def schedule(
+        self, slope: Tensor, room: Tensor, grid: bool, softness: Tensor | None
+    ) -> tuple[Tensor, None]:
         return slope, None
 
     def dual(self, gradient: Tensor) -> Tensor:
         return self.size(gradient)
 
     def ascent(self, gradient: Tensor) -> Tensor:
-        return gradient / self.size(gradient).clamp(min=TINY)[..., None]
+        return unit(gradient)[0]
 
 
 class Linf(SmoothNorm):
@@ -71,12 +82,14 @@ class Linf(SmoothNorm):
     def shrink(self, delta: Tensor, radius: float) -> Tensor:
         return delta.clamp(-radius, radius)
 
-    def schedule(self, slope: Tensor, room: Tensor, level: float) -> tuple[Tensor, Tensor | None]:
-        if not level:
-            return slope.sign(), None
-        # All entries keep within one level of each other, and the steepest take each level first.
+    def schedule(
+        self, slope: Tensor, room: Tensor, grid: bool, softness: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
         mean = slope.mean(-1, keepdim=True).clamp(min=TINY)
-        return slope.sign(), -level * mean / (slope + mean) + level / 2
+        if softness is not None:
+            return (slope / (softness * mean)).clamp_(max=1), None
+        # All entries keep within one level of each other, and the steepest take each level first.
+        return slope.sign(), 0.5 - mean / (slope + mean) if grid else None
 
     def dual(self, gradient: Tensor) -> Tensor:
         return gradient.abs().sum(-1)
@@ -98,7 +111,12 @@ class L1(Norm):
         cut = ((ordered.cumsum(-1) - radius) / counts).amax(-1, keepdim=True).clamp(min=0)
         return delta.sign() * (delta.abs() - cut).clamp(min=0)
 
-    def schedule(self, slope: Tensor, room: Tensor, level: float) -> tuple[Tensor, Tensor]:
+    def schedule(
+        self, slope: Tensor, room: Tensor, grid: bool, softness: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        if softness is not None:  # An entry starts when its slope times t reaches 1.
+            stiffness = room.amax(-1, keepdim=True) / softness
+            return slope * stiffness, -stiffness
         # One entry at a time, steepest first; t is the L1 distance covered.
         order = slope.argsort(descending=True)
         rooms = room.gather(-1, order)
@@ -117,7 +135,11 @@ class L0(Norm):
         kept = delta.abs().topk(min(int(radius), delta.shape[-1])).indices
         return torch.zeros_like(delta).scatter_(-1, kept, delta.gather(-1, kept))
 
-    def schedule(self, slope: Tensor, room: Tensor, level: float) -> tuple[Tensor, Tensor]:
+    def schedule(
+        self, slope: Tensor, room: Tensor, grid: bool, softness: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        if softness is not None:  # An entry starts when its gain times t reaches 1.
+            return slope * room * room / softness, -room / softness
         # One entry at a time, largest gain first; t is the number of entries moved.
         order = (slope * room).argsort(descending=True)
         places = torch.arange(room.shape[-1], dtype=room.dtype, device=room.device)

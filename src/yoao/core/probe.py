@@ -1,9 +1,10 @@
 """The only way to the model: it splits work into batches and counts the passes."""
 
 import math
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from yoao.errors import InputError, brief
 
 # From the logits of the rows in a slice, the (rows,) or (rows, k) values to differentiate.
 Objective = Callable[[Tensor, slice], Tensor]
+Passes = tuple[Tensor, Tensor]
 
 # Tuning costs a few passes and a copy of the weights. It pays once gradient passes have moved
 # about this many bytes of activations.
@@ -36,6 +38,19 @@ class Cost:
         steps, forwards, backwards = torch.zeros(3, count, dtype=torch.long, device=device)
         return cls(steps, forwards, backwards, steps.bool())
 
+    @contextmanager
+    def keeping_steps(self) -> Iterator[None]:
+        """For an attack inside another: its passes count, but its steps are not the caller's."""
+        before = self.steps.clone()
+        yield
+        self.steps.copy_(before)
+
+
+class Cache(Protocol):
+    def fetch(
+        self, question: str, x: Tensor, classes: Tensor, compute: Callable[[Tensor], Tensor]
+    ) -> Tensor: ...
+
 
 class Probe:
     """Takes and returns flat rows; `rows` says whose account in `cost` a pass goes to."""
@@ -43,6 +58,7 @@ class Probe:
     def __init__(self, classifier: Classifier, shape: torch.Size, batch_size: int | None) -> None:
         self.classifier, self.shape = classifier, shape
         self.cost = Cost.zero(0, classifier.device)
+        self.cache: Cache | None = None
         self.view: TunedView | None = None
         # How far the view's logits may be from the model's own, as a share of their spread.
         self.doubt = 0.0
@@ -113,6 +129,26 @@ class Probe:
         if not sizes.isfinite().all():
             gradients.nan_to_num_(0, 0, 0)
         return logits, gradients
+
+    def remembered(
+        self, question: str, x: Tensor, classes: Tensor, compute: Callable[[Tensor], Passes]
+    ) -> Passes:
+        """What `compute` gives for the rows of `x` that it is handed, from the cache if possible.
+
+        The answer is (rows, k) numbers and (rows, any) gradients. It must depend on
+        nothing but the model, the input, the `question` and the input's row of `classes`.
+        """
+        if self.cache is None:
+            return compute(torch.arange(len(x), device=x.device))
+
+        def packed(rows: Tensor) -> Tensor:
+            numbers, gradients = compute(rows)
+            width = numbers.new_full((len(rows), 1), numbers.shape[1])
+            return torch.cat([width, numbers, gradients.flatten(1)], 1)
+
+        found = self.cache.fetch(question, x, classes, packed)
+        end = 1 + int(found[0, 0])
+        return found[:, 1:end].clone(), found[:, end:].clone()
 
     def _call(self, x: Tensor) -> Tensor:
         return self.classifier(x.view(-1, *self.shape))

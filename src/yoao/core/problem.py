@@ -12,16 +12,13 @@ from yoao.core.goals import Goal, logit
 from yoao.core.probe import Probe
 from yoao.core.threat import Threat
 
-# From a goal and its rows' logits, the (rows,) or (rows, k) values to differentiate.
-Loss = Callable[[Goal, Tensor], Tensor]
-
 
 @dataclass(frozen=True)
 class Opening:
     """A gradient at x that an attack starts with, so that the clean pass can take it too."""
 
     name: str
-    loss: Loss
+    loss: Callable[[Goal, Tensor], Tensor]  # from a goal and its rows' logits
     smoothing: float = 0.0
 
 
@@ -81,22 +78,43 @@ class Problem:
         self.verdicts.logits[self.rows[reached]] = logits[reached]
         return logits
 
-    def differentiate(
-        self, points: Tensor, loss: Loss, smoothing: float = 0.0
+    def recall(self, points: Tensor) -> Tensor:
+        """As `judge`, without a second pass on a point that the model has just confirmed."""
+        logits = self.verdicts.logits[self.rows]
+        known = (points == self.verdicts.points[self.rows]).all(1)
+        if len(fresh := where(~known | self.probe.classifier.randomised)):
+            logits[fresh] = self[fresh].judge(points[fresh])
+        return logits
+
+    def margin_gradient(
+        self, points: Tensor, temperature: Tensor | None = None, smoothing: float = 0.0
     ) -> tuple[Tensor, Tensor]:
-        """The logits at `points` and the gradients of `loss`, both from the tuned view."""
-        return self.probe.differentiate(
-            points, self.rows, lambda logits, part: loss(self.goal[part], logits), smoothing
-        )
+        """The logits at `points` and the margin's gradient, both from the tuned view."""
+
+        def margin(logits: Tensor, part: slice) -> Tensor:
+            return self.goal[part].margin(
+                logits, None if temperature is None else temperature[part]
+            )
+
+        return self.probe.differentiate(points, self.rows, margin, smoothing)
 
     def gaps(self, points: Tensor, rivals: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
         """f_k = z_k − z_c for each class k in `rivals` and c in `classes`, and its gradient w_k."""
 
-        def gap(logits: Tensor, part: slice) -> Tensor:
-            return logits.gather(1, rivals[part]) - logits.gather(1, classes[part, None])
+        def compute(rows: Tensor) -> tuple[Tensor, Tensor]:
+            def gap(logits: Tensor, part: slice) -> Tensor:
+                asked = rows[part]
+                return logits.gather(1, rivals[asked]) - logits.gather(1, classes[asked, None])
 
-        logits, w = self.probe.differentiate(points, self.rows, gap)
-        return gap(logits, slice(None)), self.threat.masked(w)
+            logits, w = self.probe.differentiate(points[rows], self.rows[rows], gap)
+            return gap(logits, slice(None)), w.flatten(1)
+
+        if self.probe.cache and torch.equal(points, self.x):
+            asked = torch.cat([classes[:, None], rivals], 1)
+            f, w = self.probe.remembered("gaps", points, asked, compute)
+        else:
+            f, w = compute(self.all_rows())
+        return f, self.threat.masked(w.view(*rivals.shape, -1))
 
     def logit_gradient(self, points: Tensor, classes: Tensor) -> Tensor:
         return self.probe.differentiate(

@@ -26,13 +26,13 @@ class Ray:
     room: Tensor
 
     @classmethod
-    def up(cls, gradient: Tensor, threat: Threat) -> "Ray":
+    def up(cls, gradient: Tensor, threat: Threat, softness: Tensor | None = None) -> "Ray":
         unit = threat.level or 1.0
         room = threat.room(gradient).div_(unit)
         if threat.levels:
             room.round_()
         slope = threat.masked(gradient).abs().mul_(unit)
-        speed, head_start = threat.norm.schedule(slope, room, 1.0 if threat.levels else 0.0)
+        speed, head_start = threat.norm.schedule(slope, room, bool(threat.levels), softness)
         return cls(threat, gradient.sign().mul_(unit), slope, speed, head_start, room)
 
     def __getitem__(self, rows: Tensor) -> "Ray":

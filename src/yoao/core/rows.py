@@ -6,10 +6,14 @@ from torch import Tensor
 
 
 class Rows:
-    """A base for dataclasses whose fields are tensors, other such records, or None."""
+    """A base for dataclasses whose fields are tensors, or other such records."""
 
     def __getitem__(self, rows: Tensor) -> Self:
-        return type(self)(*(None if v is None else v[rows] for v in vars(self).values()))
+        return type(self)(*(values[rows] for values in vars(self).values()))
+
+    def __setitem__(self, rows: Tensor, other: Self) -> None:
+        for ours, theirs in zip(vars(self).values(), vars(other).values(), strict=True):
+            ours[rows] = theirs
 
     def where(self, condition: Tensor, other: Self) -> Self:
         """A record with the entries of `other` where `condition` holds."""

@@ -22,11 +22,13 @@ class Threat:
     bounds: tuple[float, float] | None = (0.0, 1.0)
     levels: int | None = None
     mask: Tensor | None = None
+    limit: Tensor | None = None  # for each row, the furthest that a ray may move any entry
     # Inputs such as k·(1/255) miss k/255 by a rounding error, which must not count as a change.
     nearly_on_grid: bool = False
 
     def __getitem__(self, rows: Tensor) -> "Threat":
-        return replace(self, x=self.x[rows], mask=None if self.mask is None else self.mask[rows])
+        mask, limit = (None if v is None else v[rows] for v in (self.mask, self.limit))
+        return replace(self, x=self.x[rows], mask=mask, limit=limit)
 
     @property
     def span(self) -> float:
@@ -60,6 +62,8 @@ class Threat:
             room = direction.sign().clamp_(min=0).mul_(high - low).add_(low).sub_(self.x).abs_()
         else:
             room = torch.full_like(self.x, math.inf)
+        if self.limit is not None:
+            room = room.minimum(self.limit[:, None])
         return room if self.mask is None else room.masked_fill_(~self.mask, 0)
 
     def project(self, points: Tensor) -> Tensor:

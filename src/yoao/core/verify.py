@@ -21,15 +21,10 @@ def verify(pool: Problem, attacked: Tensor, candidates: Tensor) -> Result:
     problem = pool[attacked]
     points = problem.threat.project(candidates)
     valid = candidates.sum(1).isfinite()
-    logits = problem.clean.clone()
-
-    # A search that ended on a pass of the caller's model has had its confirmation.
-    confirmed = (points == pool.verdicts.points[problem.rows]).all(1)
-    confirmed &= not pool.probe.classifier.randomised
-    logits[confirmed] = pool.verdicts.logits[problem.rows[confirmed]]
     allowed = valid & problem.threat.allows(points)
-    if len(fresh := where(allowed & ~confirmed)):
-        logits[fresh] = pool.probe.logits(points[fresh], problem.rows[fresh])
+    logits = problem.clean.clone()
+    if len(rows := where(allowed)):
+        logits[rows] = problem[rows].recall(points if allowed.all() else points[rows])
     valid &= logits.isfinite().all(1)
     fooled = allowed & problem.goal.reached(logits)
 

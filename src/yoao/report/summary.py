@@ -75,7 +75,10 @@ def headline(summary: Mapping[str, Any], manifest: Mapping[str, Any]) -> list[tu
 def circumstances(manifest: Mapping[str, Any]) -> list[tuple[str, str]]:
     """What was run, in words."""
     settings = manifest["settings"]
-    options = ", ".join(f"{name} {value}" for name, value in settings["options"].items())
+    options = ", ".join(
+        f"{name} {'adaptive' if value is None else value}"
+        for name, value in settings["options"].items()
+    )
     budget = "no budget" if settings["eps"] is None else f"budget {settings['eps']:.6g}"
     grid = "8-bit grid" if settings["levels"] else "continuous"
     goal = "any other class" if settings["targets"] is None else f"class {settings['targets']}"

@@ -1,0 +1,154 @@
+"""The iteration inside `tight`: linearise at the current point, and solve again from x."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from yoao.attacks.crossing import find_crossing
+from yoao.core.norms import L0, L1, TINY, dot, unit
+from yoao.core.problem import Problem, where
+from yoao.core.ray import Ray
+from yoao.core.rows import Rows
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How a norm's iteration starts and ends."""
+
+    weight: tuple[float, float]  # of the newest gradient in the average
+    softness: tuple[float, float] | None  # of the ray; see Norm.schedule
+    smoothing: float  # of the first gradients; it falls to 0
+
+
+SCHEDULES = {
+    "l2": Schedule((0.9, 0.1), None, 0.3),
+    "linf": Schedule((0.8, 0.04), (0.4, 0.1), 0.2),
+    "l1": Schedule((0.5, 0.02), (50.0, 0.2), 2.0),
+    "l0": Schedule((0.5, 0.05), (20.0, 0.2), 2.0),
+}
+
+
+@dataclass
+class State(Rows):
+    u: Tensor  # the current point
+    direction: Tensor  # the average of the unit gradients, itself of length 1
+    rate: Tensor  # how fast the margin falls along it
+    agreement: Tensor  # a running mean of the cosine between it and the next gradient
+    t: Tensor  # where u is on its ray
+    steps: Tensor  # how many gradients this row may take in all
+
+
+class Best:
+    """The nearest adversarial point of each row so far."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.threat, self.points = problem.threat, problem.x.clone()
+        self.distance = torch.full_like(problem.x[:, 0], math.inf)
+
+    def offer(self, rows: Tensor, points: Tensor, adversarial: Tensor) -> None:
+        distance = self.threat.norm.size(points - self.threat.x[rows])
+        nearer = where(adversarial & (distance < self.distance[rows]))
+        self.points[rows[nearer]], self.distance[rows[nearer]] = points[nearer], distance[nearer]
+
+
+def begin(problem: Problem, gradient: Tensor, steps: Tensor) -> State:
+    """The linear model's answer to the gradient at x, or a modest step if that is far away."""
+    direction, rate = unit(problem.threat.masked(-gradient))
+    ray = soft_ray(problem, direction, torch.zeros_like(rate))
+    t, _ = ray.reach(problem.goal.margin(problem.clean) / rate)
+    # A tiny gradient puts the linear boundary anywhere.
+    modest = 0.05 * scale(problem) * ray.threat.norm.size(torch.ones_like(direction[0]))
+    t = within(ray, t, torch.zeros_like(modest), modest)
+    return State(ray.at(t), direction, rate, torch.full_like(rate, math.nan), t, steps)
+
+
+def advance(
+    problem: Problem, state: State, step: int, rows: Tensor, best: Best, smoothing: float
+) -> State:
+    """Takes the gradient at u, averages it in, and moves u to the new linear boundary."""
+    progress = ((step - 1) / (state.steps - 2).clamp(min=1)).to(state.rate)
+    # Early steps pull on several rivals at the price of one gradient.
+    warmth = 0.35 * (1 - progress / 0.65).clamp(min=0) + 1e-4
+    temperature = warmth * problem.goal.margin(problem.clean)
+    margin, gradient, size = look(problem, state.u, rows, best, temperature, smoothing)
+
+    cosine = dot(state.direction, gradient)
+    agreement = state.agreement.lerp(cosine, 0.3).where(~state.agreement.isnan(), cosine)
+    weight = newest_weight(problem, progress, agreement, state.steps)
+    direction, _ = unit(state.direction.lerp(gradient, weight[:, None]))
+    rate = size / dot(direction, gradient).clamp(0.3, 1)
+
+    # A minimal perturbation is parallel to the normal at its end, so solve from x, not from u.
+    ray = soft_ray(problem, direction, progress)
+    t, _ = ray.reach(dot(direction, state.u - problem.x) + margin / rate, state.t)
+    distance, trust = ray.threat.distance(state.u), 1.5 - 0.45 * progress
+    longest = (distance * trust).clamp(min=problem.threat.level)
+    if not best.threat.has_whole_distances:
+        longest = longest.minimum(best.distance[rows])
+    t = within(ray, t, distance / trust, longest)
+    return State(ray.at(t), direction, rate, agreement, t, state.steps)
+
+
+def newest_weight(problem: Problem, progress: Tensor, agreement: Tensor, steps: Tensor) -> Tensor:
+    """Averaging smooths a network's facets. The more they disagree, the longer the memory."""
+    first, last = SCHEDULES[problem.threat.norm.name].weight
+    # A short run has no time for a long memory.
+    end = (15 * last / steps).clamp(last, 2.5 * last)
+    demanded = (0.2 + 0.012 * steps).clamp(0.3, 0.6)
+    return (first + (end - first) * progress) * (agreement / demanded).clamp(0.39, 1) ** 2
+
+
+def look(
+    problem: Problem,
+    u: Tensor,
+    rows: Tensor,
+    best: Best,
+    temperature: Tensor | None = None,
+    smoothing: float = 0.0,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The margin at u, and the direction and size of its steepest descent."""
+    logits, gradient = problem.margin_gradient(u, temperature, smoothing)
+    if problem.threat.levels == best.threat.levels:
+        best.offer(rows, u, problem.surely_reached(logits))
+    return problem.goal.margin(logits).nan_to_num(0), *unit(problem.threat.masked(gradient.neg_()))
+
+
+def finish(problem: Problem, state: State, best: Best) -> None:
+    """Finds the true crossing along the last direction."""
+    threat, gradient = problem.threat, state.direction * state.rate[:, None]
+    end = torch.ones_like(state.rate)
+    ray = (
+        Ray.up(gradient, threat) if threat.has_whole_distances else soft_ray(problem, gradient, end)
+    )
+    gain = dot(gradient, state.u - problem.x).clamp(min=TINY)
+    points, found = find_crossing(problem, ray, gain, 1.01 * gain, tolerance=0.003)
+    best.offer(problem.all_rows(), points, found)
+
+
+def soft_ray(problem: Problem, direction: Tensor, progress: Tensor) -> Ray:
+    softness = SCHEDULES[problem.threat.norm.name].softness
+    if softness is None:
+        return Ray.up(direction, problem.threat)
+    first, last = softness
+    ray = Ray.up(direction, problem.threat, first * (last / first) ** progress[:, None])
+    # A count of entries cannot be varied smoothly, so a soft L0 ray is measured in L1.
+    is_count = isinstance(problem.threat.norm, L0)
+    return replace(ray, threat=replace(ray.threat, norm=L1())) if is_count else ray
+
+
+def within(ray: Ray, t: Tensor, shortest: Tensor, longest: Tensor) -> Tensor:
+    length = ray.length(t)
+    allowed = length.clamp(shortest, longest)
+    if len(rows := where(allowed != length)):
+        t = t.index_copy(0, rows, ray[rows].go(allowed[rows], t[rows], tolerance=0.002))
+    return t
+
+
+def scale(problem: Problem) -> Tensor:
+    """The width of the inputs' range."""
+    if problem.threat.bounds:
+        return torch.full_like(problem.x[:, 0], problem.threat.span)
+    width = problem.x.amax(1) - problem.x.amin(1)
+    return width.where(width > 0, 1)

@@ -1,0 +1,117 @@
+"""The gradient cache (the paper's section 5.3): one SQLite file of passes at clean inputs."""
+
+import hashlib
+import sqlite3
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from yoao.errors import InputError, brief
+
+FORMAT_VERSION = 1
+# What reading costs, for the choice between storing and recomputing.
+SECONDS_PER_ENTRY, SECONDS_PER_BYTE = 3e-5, 1e-9
+
+
+def raw(tensor: Tensor) -> memoryview:
+    return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
+
+
+def fingerprint(model: nn.Module, *others: object) -> bytes:
+    """Changes with any weight or buffer, with the layers, and with any of the `others`."""
+    digest = hashlib.sha256(repr((model, others)).encode())
+    for module in model.modules():
+        plain = [value for value in vars(module).values() if isinstance(value, Tensor)]
+        for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False), *plain):
+            digest.update(f"{tensor.dtype}{tensor.shape}".encode())
+            digest.update(raw(tensor.to_dense()))
+    return digest.digest()
+
+
+class GradientCache:
+    """Maps a model, an input and a question about it to a row of numbers."""
+
+    def __init__(self, folder: Path, most_bytes: float, model: bytes) -> None:
+        self.path, self.most_bytes, self.model = folder / "gradients.sqlite", most_bytes, model
+        self.started = time.time()
+        with self._opened() as database:
+            version = database.execute("PRAGMA user_version").fetchone()[0]
+            if version > FORMAT_VERSION:
+                raise InputError(f"{self.path} was written by a newer yoao; upgrade to use it.")
+            database.executescript(f"""
+                PRAGMA auto_vacuum = FULL;
+                PRAGMA user_version = {FORMAT_VERSION};
+                CREATE TABLE IF NOT EXISTS entries (key BLOB PRIMARY KEY, used REAL, size INTEGER);
+                CREATE TABLE IF NOT EXISTS contents (
+                    key BLOB PRIMARY KEY REFERENCES entries ON DELETE CASCADE, numbers BLOB
+                );
+            """)
+            self._make_room(database, 0)
+
+    def fetch(
+        self, question: str, x: Tensor, classes: Tensor, compute: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        """A row for each input. `compute` is given the indices of those that are not stored."""
+        keys = self._keys(question, x, classes)
+        with self._opened() as database:
+            query = "SELECT numbers FROM contents WHERE key = ?"
+            stored = [database.execute(query, (key,)).fetchone() for key in keys]
+            update = "UPDATE entries SET used = ? WHERE key = ?"
+            database.executemany(update, [(time.time(), key) for key in keys])
+        rows = [found and torch.frombuffer(bytearray(found[0]), dtype=x.dtype) for found in stored]
+        if missing := [index for index, row in enumerate(rows) if row is None]:
+            start = time.perf_counter()
+            computed = compute(torch.tensor(missing, device=x.device)).cpu()
+            reading = len(missing) * SECONDS_PER_ENTRY + computed.nbytes * SECONDS_PER_BYTE
+            if time.perf_counter() - start > reading:
+                self._store([keys[index] for index in missing], computed)
+            for index, row in zip(missing, computed, strict=True):
+                rows[index] = row
+        return torch.stack(rows).to(x.device)
+
+    def _keys(self, question: str, x: Tensor, classes: Tensor) -> list[bytes]:
+        return [
+            hashlib.sha256(self.model + f"{question}{asked}".encode() + raw(row)).digest()
+            for row, asked in zip(x.cpu(), classes.tolist(), strict=True)
+        ]
+
+    def _store(self, keys: Sequence[bytes], rows: Tensor) -> None:
+        size = rows[0].nbytes + 200  # with its keys and indices
+        with self._opened() as database:
+            fitting = max(int(self._make_room(database, size * len(keys)) // size), 0)
+            for key, row in zip(keys[:fitting], rows, strict=False):
+                entry = key, time.time(), size
+                database.execute("INSERT OR IGNORE INTO entries VALUES (?, ?, ?)", entry)
+                database.execute("INSERT OR IGNORE INTO contents VALUES (?, ?)", (key, raw(row)))
+
+    def _make_room(self, database: sqlite3.Connection, wanted: int) -> float:
+        """Drops the least recently used entries, and returns the free bytes.
+
+        Entries of this run stay. Otherwise a data set larger than the cache would push out each
+        entry just before the next run needs it.
+        """
+        free = self.most_bytes - database.execute("SELECT total(size) FROM entries").fetchone()[0]
+        if free < wanted:
+            query = "SELECT key, size FROM entries WHERE used < ? ORDER BY used"
+            for key, size in database.execute(query, (self.started,)).fetchall():
+                database.execute("DELETE FROM entries WHERE key = ?", (key,))
+                if (free := free + size) >= wanted:
+                    break
+        return free
+
+    @contextmanager
+    def _opened(self) -> Iterator[sqlite3.Connection]:
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with closing(sqlite3.connect(self.path, timeout=60)) as database, database:
+                database.execute("PRAGMA foreign_keys = ON")
+                yield database
+        except (sqlite3.Error, OSError) as error:
+            raise InputError(
+                f"The cache {self.path} cannot be used ({brief(error)}); "
+                "delete it, or name another folder."
+            ) from error
