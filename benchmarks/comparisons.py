@@ -21,10 +21,37 @@ def both_ways(key):
     return [Peer(key), Peer(key, optimised=True)]
 
 
-ONCE = [Ours(), Ours({"steps": 1})]
-DEEPFOOL = Ours({"method": "deepfool", "levels": None})
-READINGS = [Ours({"method": m, "levels": None}) for m in ("yoao", "yoao-released")]
-ONE_STEP = [Ours({"steps": 1}), *READINGS, Ours(DEEPFOOL.options | {"steps": 1})]
+def continuous(method, **options):
+    return Ours({"method": method, "levels": None, **options})
+
+
+def adv_lib(*names):
+    return [Peer(f"adv-lib {name}") for name in names]
+
+
+def tight_comparisons(model):
+    count = 50 if model is zoo.resnet18 else 200
+    # adv-lib's SuperDeepFool differentiates all 1,000 classes at every step.
+    l2 = adv_lib("DDN-100", "FMN-100", *([] if model is zoo.resnet18 else ["SuperDeepFool"]))
+    lines = {
+        "l2": ("l2", continuous("tight"), *l2),
+        "grid": ("l2", Ours({"method": "tight"}), *adv_lib("DDN-100, rounded")),
+        "linf": ("linf", continuous("tight", norm="linf", steps=20), *adv_lib("FMN-100, Linf")),
+        "l1": (
+            "l1",
+            continuous("tight", norm="l1", steps=50),
+            *adv_lib("FMN-500, L1", "PDPGD-500, L1"),
+        ),
+        "l0": ("l0", continuous("tight", norm="l0", steps=100), *adv_lib("sigma-zero-1000")),
+    }
+    return {
+        f"tight-{line}/{model.__name__}": Comparison(model, count, entrants, norm)
+        for line, (norm, *entrants) in lines.items()
+    }
+
+
+DEEPFOOL = continuous("deepfool")
+ONE_STEP = [continuous(method, steps=1) for method in ("deepfool", "yoao", "yoao-released")]
 
 COMPARISONS = {
     "once/resnet20": Comparison(
@@ -36,18 +63,46 @@ COMPARISONS = {
         200,
         [DEEPFOOL, *(Peer(f"{peer} DeepFool") for peer in ("adv-lib", "Foolbox", "torchattacks"))],
     ),
-    **{
-        f"success/{model.__name__}": Comparison(model, count, ONCE)
-        for model, count in [
-            (zoo.resnet20, 500),
-            (zoo.resnet56, 500),
-            (zoo.mnist_lenet, 500),
-            (zoo.resnet18, 100),
-            (zoo.vgg16, 100),
-        ]
-    },
-    **{
-        f"readings/{model.__name__}": Comparison(model, 500, ONE_STEP)
-        for model in (zoo.resnet20, zoo.cifar_lenet, zoo.mnist_lenet)
-    },
+    "curve/resnet20": Comparison(
+        zoo.resnet20,
+        200,
+        [
+            continuous("tight"),
+            *(continuous("tight", steps=steps) for steps in (2, 3, 4, 5, 20, 50)),
+            *(continuous(method) for method in ("once", "deepfool", "superdeepfool")),
+            *adv_lib(
+                "DeepFool", "SuperDeepFool", "DDN-10", "DDN-30", "FMN-10", "FMN-30", "FMN-100"
+            ),
+            *both_ways("adv-lib DDN-100"),
+        ],
+    ),
+    "tight-targeted/resnet20": Comparison(
+        zoo.resnet20,
+        200,
+        [continuous("tight", steps=30), *adv_lib("DDN-100, targeted")],
+        targeted=True,
+    ),
+    "tight-long/mnist_lenet": Comparison(
+        zoo.mnist_lenet, 10_000, [Ours({"method": "tight", "steps": 100})]
+    ),
 }
+for model in zoo.resnet20, zoo.resnet56, zoo.mnist_lenet, zoo.resnet18, zoo.vgg16:
+    count = 100 if model in (zoo.resnet18, zoo.vgg16) else 500
+    COMPARISONS[f"success/{model.__name__}"] = Comparison(
+        model, count, [Ours(), Ours({"steps": 1})]
+    )
+for model in zoo.resnet20, zoo.cifar_lenet, zoo.mnist_lenet:
+    entrants = [Ours({"steps": 1}), *ONE_STEP]
+    COMPARISONS[f"readings/{model.__name__}"] = Comparison(model, 500, entrants)
+for model in zoo.resnet20, zoo.resnet4b:
+    entrants = [continuous("tight", steps=100), *adv_lib("DDN-1000")]
+    COMPARISONS[f"tight-long/{model.__name__}"] = Comparison(model, 200, entrants)
+for model in (
+    zoo.resnet20,
+    zoo.resnet56,
+    zoo.resnet4b,
+    zoo.mnist_lenet,
+    zoo.mnist_trades,
+    zoo.resnet18,
+):
+    COMPARISONS |= tight_comparisons(model)

@@ -15,12 +15,15 @@ import peers
 import zoo
 from comparisons import COMPARISONS
 from measure import score
+from plot import plot_curve
 
 RESULTS = Path(__file__).parent / "results"
 COLUMNS = "Fooled", "As PNG", "Median", "Forward", "Backward", "ms per image", "Time ratio"
 
 
-def compare(comparison, device):
+def compare(comparison, device, earlier):
+    """`earlier` holds rows of peers that need not run again."""
+    entrants = [entrant for entrant in comparison.entrants if entrant.name not in earlier]
     model, images, labels = zoo.correctly_classified(comparison.model, comparison.count)
     model, images, labels = model.to(device), images.to(device), labels.to(device)
     model.requires_grad_(False)
@@ -29,15 +32,15 @@ def compare(comparison, device):
         shifts = torch.randint(1, 10, labels.shape, generator=torch.Generator().manual_seed(0))
         targets = (labels + shifts.to(device)) % 10
 
-    for entrant in comparison.entrants:  # warm-up
+    for entrant in entrants:  # warm-up
         entrant.run(model, images[:2], labels[:2], None if targets is None else targets[:2])
     # Interleaved, so that a slow spell of the machine meets every entrant.
     rounds = [
-        [entrant.run(model, images, labels, targets) for entrant in comparison.entrants]
+        [entrant.run(model, images, labels, targets) for entrant in entrants]
         for _ in range(comparison.repeats)
     ]
     rows = {}
-    for entrant, runs in zip(comparison.entrants, zip(*rounds, strict=True), strict=True):
+    for entrant, runs in zip(entrants, zip(*rounds, strict=True), strict=True):
         adversarial, _, forwards, backwards = runs[0]
         classes = labels if targets is None else targets
         rows[entrant.name] = score(
@@ -47,7 +50,7 @@ def compare(comparison, device):
             "backwards": backwards / len(images),
             "ms": 1000 * statistics.median(run[1] for run in runs) / len(images),
         }
-    return rows
+    return rows | earlier
 
 
 def table(name, norm, rows):
@@ -57,10 +60,10 @@ def table(name, norm, rows):
         "| --- |" + " ---: |" * len(COLUMNS),
     ]
     for entrant, row in rows.items():
+        time = f"{row['ms']:.2f} | {row['ms'] / first['ms']:.1f}" if row["ms"] else "- | -"
         lines.append(
             f"| {entrant} | {row['success']:.1%} | {row['saved']:.1%} | {row['median']:.4g} "
-            f"| {row['forwards']:.1f} | {row['backwards']:.2f} | {row['ms']:.2f} "
-            f"| {row['ms'] / first['ms']:.1f} |"
+            f"| {row['forwards']:.1f} | {row['backwards']:.2f} | {time} |"
         )
     return "\n".join(lines) + "\n"
 
@@ -69,6 +72,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, epilog=" ".join(COMPARISONS))
     parser.add_argument("patterns", nargs="*", default=["*"], help="such as 'once/*'")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument(
+        "--reuse", action="store_true", help="keep the peers' distances from the last run, untimed"
+    )
     arguments = parser.parse_args()
     names = [n for n in COMPARISONS if any(fnmatch(n, pattern) for pattern in arguments.patterns)]
     if not names:
@@ -81,11 +87,16 @@ def main():
     print(f"{hardware}, {torch.get_num_threads()} threads;", end=" ")
     print(", ".join(f"{package} {version(package)}" for package in packages) + "\n")
     for name in names:
-        rows = compare(COMPARISONS[name], device)
+        path, earlier = RESULTS / f"{name}.json", {}
+        if arguments.reuse and path.exists():
+            stored = json.loads(path.read_text()).items()
+            earlier = {who: row | {"ms": None} for who, row in stored if not who.startswith("yoao")}
+        rows = compare(COMPARISONS[name], device, earlier)
         print(table(name, COMPARISONS[name].norm, rows), flush=True)
-        path = RESULTS / f"{name}.json"
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(rows))
+        if name.startswith("curve/"):
+            plot_curve(rows, path.with_suffix(".png"))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import timm
 import torch
 from PIL import Image
 from torchvision.transforms.functional import to_tensor
@@ -159,10 +158,11 @@ def test_a_mask_file(command):
     ],
 )
 def test_bad_input_gives_one_sentence_and_no_folder(command, monkeypatch, extra, paths, message):
-    def unreachable(name, pretrained):
+    def unreachable(*arguments):
         raise ConnectionError("refused\nand more lines")
 
-    monkeypatch.setattr(timm, "create_model", unreachable)
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *arguments: None)
+    monkeypatch.setattr("huggingface_hub.file_exists", unreachable)
     status, printed = command(*extra, **paths)
     assert status == 2 and message in printed and printed.count("\n") == 1
     assert not Path("run").exists()

@@ -128,6 +128,7 @@ def test_mnist_idx_files(tmp_path, suffix):
 def test_a_timm_model_comes_with_its_preprocessing(tmp_path, monkeypatch):
     create = timm.create_model
     monkeypatch.setattr(timm, "create_model", lambda name, pretrained: create(name))
+    monkeypatch.setattr("huggingface_hub.file_exists", lambda *arguments: True)
     model = yoao.load_model("timm:resnet18.tv_in1k")
     photo = Image.fromarray(PIXELS[0]).resize((400, 300))
     photo.save(tmp_path / "photo.png")

@@ -69,8 +69,8 @@ def test_the_demo_never_overwrites_its_last_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "yoao-demo").mkdir()
     run_demo(None, overwrite=False)
-    assert json.loads((tmp_path / "yoao-demo-2/summary.json").read_text())["fooled"] == 4
-    assert "NASA" in (tmp_path / "yoao-demo-2/report.html").read_text()
+    assert json.loads((tmp_path / "yoao-demo-2/summary.json").read_text())["fooled"] == 3
+    assert "SpaceX" in (tmp_path / "yoao-demo-2/report.html").read_text()
 
 
 def test_superdeepfool_gives_the_distances_of_adv_lib():

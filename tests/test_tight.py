@@ -35,15 +35,17 @@ def test_the_optimum_of_a_linear_model(norm):
         assert ratio.min() >= 1 and ratio.median() < 1.012 and ratio.quantile(0.95) < 1.04
 
 
-def test_it_turns_to_a_weaker_class_with_a_nearer_boundary():
+def test_it_turns_to_a_weaker_class_that_rises_faster():
     model, x = toys.linear(classes=3), toys.images(300)
-    model[1].weight.data[2] *= 2
-    model[1].bias.data[2] *= 2
+    # Class 2 is a steeper relative of class 1.
+    for values in model[1].weight.data, model[1].bias.data:
+        values[2] = 1.5 * values[1] + 0.7 * values[2] - 0.5 * values[0]
+    model[1].bias.data[0] += 0.3
     strongest = model(x).topk(2).indices[:, 1:]
     distances = toys.distances_to_classes(model, x, "l2")
     misleading = distances.gather(1, strongest)[:, 0] > 1.2 * distances.amin(1)
     ratio = tight(model, x).distance / distances.amin(1)
-    assert misleading.sum() > 5 and ratio[misleading].median() < 1.05
+    assert misleading.sum() > 20 and ratio[misleading].median() < 1.03
 
 
 @pytest.mark.parametrize("norm", NORMS)

@@ -16,14 +16,14 @@ from yoao.core.probe import Cost, Probe
 from yoao.core.problem import Problem, where
 from yoao.core.result import Result
 from yoao.core.samples import Samples
+from yoao.core.threat import Threat
 from yoao.core.verify import verify
 from yoao.data.imageset import ImageSet
 from yoao.data.stream import count_inputs, pools
+from yoao.errors import InputError
 from yoao.posing import make_threat, pool_mask, pool_targets, pose
 from yoao.settings import Settings
 from yoao.store.cache import GradientCache, fingerprint
-from yoao.core.threat import Threat
-from yoao.errors import InputError
 
 
 class Runner:

@@ -20,14 +20,22 @@ class Schedule:
     weight: tuple[float, float]  # of the newest gradient in the average
     softness: tuple[float, float] | None  # of the ray; see Norm.schedule
     smoothing: float  # of the first gradients; it falls to 0
+    first_step: float = (
+        0.05  # the longest, as a share of a change of every entry by the whole range
+    )
+    cooled: float = 0.65  # the share of the steps after which only one rival is pulled on
 
 
 SCHEDULES = {
     "l2": Schedule((0.9, 0.1), None, 0.3),
-    "linf": Schedule((0.8, 0.04), (0.4, 0.1), 0.2),
+    "linf": Schedule((0.8, 0.04), (0.4, 0.1), 0.2, first_step=0.15, cooled=0.4),
     "l1": Schedule((0.5, 0.02), (50.0, 0.2), 2.0),
     "l0": Schedule((0.5, 0.05), (20.0, 0.2), 2.0),
 }
+
+
+def schedule(problem: Problem) -> Schedule:
+    return SCHEDULES[problem.threat.norm.name]
 
 
 @dataclass
@@ -59,8 +67,8 @@ def begin(problem: Problem, gradient: Tensor, steps: Tensor) -> State:
     ray = soft_ray(problem, direction, torch.zeros_like(rate))
     t, _ = ray.reach(problem.goal.margin(problem.clean) / rate)
     # A tiny gradient puts the linear boundary anywhere.
-    modest = 0.05 * scale(problem) * ray.threat.norm.size(torch.ones_like(direction[0]))
-    t = within(ray, t, torch.zeros_like(modest), modest)
+    whole = scale(problem) * ray.threat.norm.size(torch.ones_like(direction[0]))
+    t = within(ray, t, torch.zeros_like(whole), schedule(problem).first_step * whole)
     return State(ray.at(t), direction, rate, torch.full_like(rate, math.nan), t, steps)
 
 
@@ -70,7 +78,7 @@ def advance(
     """Takes the gradient at u, averages it in, and moves u to the new linear boundary."""
     progress = ((step - 1) / (state.steps - 2).clamp(min=1)).to(state.rate)
     # Early steps pull on several rivals at the price of one gradient.
-    warmth = 0.35 * (1 - progress / 0.65).clamp(min=0) + 1e-4
+    warmth = 0.35 * (1 - progress / schedule(problem).cooled).clamp(min=0) + 1e-4
     temperature = warmth * problem.goal.margin(problem.clean)
     margin, gradient, size = look(problem, state.u, rows, best, temperature, smoothing)
 
@@ -93,7 +101,7 @@ def advance(
 
 def newest_weight(problem: Problem, progress: Tensor, agreement: Tensor, steps: Tensor) -> Tensor:
     """Averaging smooths a network's facets. The more they disagree, the longer the memory."""
-    first, last = SCHEDULES[problem.threat.norm.name].weight
+    first, last = schedule(problem).weight
     # A short run has no time for a long memory.
     end = (15 * last / steps).clamp(last, 2.5 * last)
     demanded = (0.2 + 0.012 * steps).clamp(0.3, 0.6)
@@ -128,7 +136,7 @@ def finish(problem: Problem, state: State, best: Best) -> None:
 
 
 def soft_ray(problem: Problem, direction: Tensor, progress: Tensor) -> Ray:
-    softness = SCHEDULES[problem.threat.norm.name].softness
+    softness = schedule(problem).softness
     if softness is None:
         return Ray.up(direction, problem.threat)
     first, last = softness

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from yoao.attacks.descent import SCHEDULES, Best, State, advance, begin, finish, look, scale
+from yoao.attacks.descent import Best, State, advance, begin, finish, look, scale, schedule
 from yoao.attacks.once import once
 from yoao.core.norms import L0, L2, dot, unit
 from yoao.core.problem import Problem, where
@@ -45,7 +45,7 @@ def tight(problem: Problem, *, steps: int | None = None) -> Tensor:
 def descend(problem: Problem, state: State, best: Best, adapt: bool) -> None:
     """Advances `state` in place, until each row has had its steps."""
     rows, live, usual = problem.all_rows(), replace(state), int(state.steps.max())
-    step, smoothing = 1, SCHEDULES[problem.threat.norm.name].smoothing
+    step, smoothing = 1, schedule(problem).smoothing
     while True:
         if len(done := where(live.steps <= step)):
             state[rows[done]] = live[done]

@@ -10,7 +10,6 @@ from yoao.cli.attack import AttackCommand
 
 MODEL = "timm:resnet18.a1_in1k"
 CREDITS = {
-    "astronaut.png": "NASA, public domain",
     "chelsea.png": "Stefan van der Walt, CC0",
     "coffee.png": "Rachel Michetti, CC0",
     "rocket.jpg": "SpaceX, public domain",

@@ -38,6 +38,7 @@ def from_timm(name: str) -> Pretrained:
             f"timm has no model {name!r}; timm.list_models(pretrained=True) lists the names."
         )
     try:
+        reach_hub(name)
         network = timm.create_model(name, pretrained=True)
     except Exception as error:
         raise InputError(
@@ -60,6 +61,18 @@ def from_timm(name: str) -> Pretrained:
         ids = info.label_names()
         names = [info.label_name_to_description(wordnet_id).split(",")[0] for wordnet_id in ids]
     return Pretrained(network, (config["mean"], config["std"]), preprocessing, names, ids)
+
+
+def reach_hub(name: str) -> None:
+    """Fails at once without a connection, where a download would retry for a minute."""
+    import huggingface_hub as hub
+    import timm
+
+    config = None if ":" in name else timm.models.get_pretrained_cfg(name)
+    if config and config.hf_hub_id:
+        files = config.hf_hub_filename, "model.safetensors", "pytorch_model.bin"
+        if not any(file and hub.try_to_load_from_cache(config.hf_hub_id, file) for file in files):
+            hub.file_exists(config.hf_hub_id, "model.safetensors")
 
 
 def from_file(path: Path, function: str) -> Model:
