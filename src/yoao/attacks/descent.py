@@ -29,8 +29,8 @@ class Schedule:
 SCHEDULES = {
     "l2": Schedule((0.9, 0.1), None, 0.3),
     "linf": Schedule((0.8, 0.04), (0.4, 0.1), 0.2, first_step=0.15, cooled=0.4),
-    "l1": Schedule((0.5, 0.02), (50.0, 0.2), 2.0),
-    "l0": Schedule((0.5, 0.05), (20.0, 0.2), 2.0),
+    "l1": Schedule((0.5, 0.02), (50.0, 0.13), 2.0),
+    "l0": Schedule((0.5, 0.05), (10.0, 0.1), 2.0),
 }
 
 
@@ -44,6 +44,7 @@ class State(Rows):
     direction: Tensor  # the average of the unit gradients, itself of length 1
     rate: Tensor  # how fast the margin falls along it
     agreement: Tensor  # a running mean of the cosine between it and the next gradient
+    margin: Tensor  # at the point before u
     t: Tensor  # where u is on its ray
     steps: Tensor  # how many gradients this row may take in all
 
@@ -65,11 +66,12 @@ def begin(problem: Problem, gradient: Tensor, steps: Tensor) -> State:
     """The linear model's answer to the gradient at x, or a modest step if that is far away."""
     direction, rate = unit(problem.threat.masked(-gradient))
     ray = soft_ray(problem, direction, torch.zeros_like(rate))
-    t, _ = ray.reach(problem.goal.margin(problem.clean) / rate)
+    margin = problem.goal.margin(problem.clean)
+    t, _ = ray.reach(margin / rate)
     # A tiny gradient puts the linear boundary anywhere.
     whole = scale(problem) * ray.threat.norm.size(torch.ones_like(direction[0]))
     t = within(ray, t, torch.zeros_like(whole), schedule(problem).first_step * whole)
-    return State(ray.at(t), direction, rate, torch.full_like(rate, math.nan), t, steps)
+    return State(ray.at(t), direction, rate, torch.full_like(rate, math.nan), margin, t, steps)
 
 
 def advance(
@@ -89,14 +91,14 @@ def advance(
     rate = size / dot(direction, gradient).clamp(0.3, 1)
 
     # A minimal perturbation is parallel to the normal at its end, so solve from x, not from u.
-    ray = soft_ray(problem, direction, progress)
+    ray = soft_ray(problem, direction, progress, state.u)
     t, _ = ray.reach(dot(direction, state.u - problem.x) + margin / rate, state.t)
     distance, trust = ray.threat.distance(state.u), 1.5 - 0.45 * progress
     longest = (distance * trust).clamp(min=problem.threat.level)
     if not best.threat.has_whole_distances:
         longest = longest.minimum(best.distance[rows])
     t = within(ray, t, distance / trust, longest)
-    return State(ray.at(t), direction, rate, agreement, t, state.steps)
+    return State(ray.at(t), direction, rate, agreement, margin, t, state.steps)
 
 
 def newest_weight(problem: Problem, progress: Tensor, agreement: Tensor, steps: Tensor) -> Tensor:
@@ -125,25 +127,31 @@ def look(
 
 def finish(problem: Problem, state: State, best: Best) -> None:
     """Finds the true crossing along the last direction."""
-    threat, gradient = problem.threat, state.direction * state.rate[:, None]
-    end = torch.ones_like(state.rate)
-    ray = (
-        Ray.up(gradient, threat) if threat.has_whole_distances else soft_ray(problem, gradient, end)
-    )
+    gradient = state.direction * state.rate[:, None]
     gain = dot(gradient, state.u - problem.x).clamp(min=TINY)
-    points, found = find_crossing(problem, ray, gain, 1.01 * gain, tolerance=0.003)
-    best.offer(problem.all_rows(), points, found)
+    # The hard ray is exact where the model is linear, and the soft one is better where it is not.
+    rays = [Ray.up(gradient, problem.threat)]
+    if schedule(problem).softness and not problem.threat.has_whole_distances:
+        rays.append(soft_ray(problem, gradient, torch.ones_like(gain), state.u))
+    for ray in rays:
+        points, found = find_crossing(problem, ray, gain, 1.01 * gain, tolerance=0.003)
+        best.offer(problem.all_rows(), points, found)
 
 
-def soft_ray(problem: Problem, direction: Tensor, progress: Tensor) -> Ray:
-    softness = schedule(problem).softness
+def soft_ray(problem: Problem, direction: Tensor, progress: Tensor, u: Tensor | None = None) -> Ray:
+    """The ray up `direction`, which hardens as the run goes on. `u` is the current point."""
+    threat, softness = problem.threat, schedule(problem).softness
     if softness is None:
-        return Ray.up(direction, problem.threat)
-    first, last = softness
-    ray = Ray.up(direction, problem.threat, first * (last / first) ** progress[:, None])
+        return Ray.up(direction, threat)
+    first, last = softness[0], torch.full_like(progress, softness[1])
+    if u is not None and isinstance(threat.norm, L1):
+        # Where the entries of a perturbation are small, noise in the gradient would swamp them.
+        delta = u - problem.x
+        entry = dot(delta, delta) / threat.norm.size(delta).clamp(min=TINY) / scale(problem)
+        last = last / entry.clamp(min=0.02)
+    ray = Ray.up(direction, threat, (first * (last / first) ** progress)[:, None])
     # A count of entries cannot be varied smoothly, so a soft L0 ray is measured in L1.
-    is_count = isinstance(problem.threat.norm, L0)
-    return replace(ray, threat=replace(ray.threat, norm=L1())) if is_count else ray
+    return replace(ray, threat=replace(threat, norm=L1())) if isinstance(threat.norm, L0) else ray
 
 
 def within(ray: Ray, t: Tensor, shortest: Tensor, longest: Tensor) -> Tensor:

@@ -1,7 +1,9 @@
 """`tight`: the smallest perturbation, in any norm, from a few gradients."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from itertools import count
 
 import torch
 from torch import Tensor
@@ -13,6 +15,7 @@ from yoao.core.problem import Problem, where
 from yoao.core.ray import Ray
 
 USUAL_STEPS = {"l2": 8, "linf": 20, "l1": 50, "l0": 100}
+RESCUE_STEPS = 40
 
 
 def tight(problem: Problem, *, steps: int | None = None) -> Tensor:
@@ -24,73 +27,106 @@ def tight(problem: Problem, *, steps: int | None = None) -> Tensor:
     assert problem.opening is not None
     threat, best = problem.threat, Best(problem)
     total = steps or USUAL_STEPS[threat.norm.name] * (1 if problem.goal.targets is None else 2)
-    # Where distances are whole numbers, the last third of the steps goes to a second stage.
-    kept_back = total // 3 if threat.has_whole_distances else 0
-    on_levels = threat.has_whole_distances and not isinstance(threat.norm, L0)
-    smooth = problem.within(replace(threat, levels=None)) if on_levels else problem
+    # Where distances are whole numbers, a smooth first stage leads to a discrete second one.
+    in_entries = isinstance(threat.norm, L0)
+    in_levels = threat.has_whole_distances and not in_entries
+    second_stage = int(total * (0.7 if in_entries else 0.3 if in_levels else 0))
+    smooth = problem.within(replace(threat, levels=None)) if in_levels else problem
 
     problem.count_step()
-    state = begin(smooth, problem.opening, torch.full_like(problem.rows, total - kept_back))
-    descend(smooth, state, best, adapt=steps is None)
-    if isinstance(threat.norm, L0):
-        drop_entries(problem, state, best, kept_back)
+    state = begin(smooth, problem.opening, torch.full_like(problem.rows, total - second_stage))
+    smoothing = fading(schedule(problem).smoothing, total)
+    descend(smooth, state, best, smoothing, adapt=steps is None)
+    if in_entries:
+        drop_entries(problem, state, best, smoothing, range(total - second_stage, total))
     finish(problem, state, best)
-    if on_levels and kept_back:
-        thin_out(problem, state, best, kept_back)
-    if steps is None and len(lost := where(best.distance.isinf())):
-        best.points[lost] = once(problem[lost])
+    if steps is None:
+        rescue(problem, state, best)
+    if in_levels and second_stage:
+        thin_out(problem, state, best, second_stage)
     return best.points
 
 
-def descend(problem: Problem, state: State, best: Best, adapt: bool) -> None:
+def descend(
+    problem: Problem,
+    state: State,
+    best: Best,
+    smoothing: Callable[[int], float],
+    adapt: bool = False,
+) -> None:
     """Advances `state` in place, until each row has had its steps."""
-    rows, live, usual = problem.all_rows(), replace(state), int(state.steps.max())
-    step, smoothing = 1, schedule(problem).smoothing
-    while True:
+    rows, live = problem.all_rows(), replace(state)
+    for step in count(1):
         if len(done := where(live.steps <= step)):
             state[rows[done]] = live[done]
-            left = where(live.steps > step)
-            if not len(left):
+            if not len(left := where(live.steps > step)):
                 return
             rows, problem, live = rows[left], problem[left], live[left]
         problem.count_step()
-        live = advance(problem, live, step, rows, best, smoothing * max(0, 1 - step / usual))
-        step += 1
-        if adapt and step == 4:
-            live.steps = needed_steps(problem, live, usual)
+        live = advance(problem, live, step, rows, best, smoothing(step))
+        if adapt and step == 3:
+            live.steps = needed_steps(problem, live)
 
 
-def needed_steps(problem: Problem, state: State, usual: int) -> Tensor:
+def fading(width: float, total: int) -> Callable[[int], float]:
+    """For each step, the smoothing of its gradient."""
+    return lambda step: width * max(0, 1 - step / total)
+
+
+def needed_steps(problem: Problem, state: State) -> Tensor:
     """A linear model predicts badly over a long way, and where its gradients contradict it."""
-    change = L2().size(state.u - problem.x) / math.sqrt(problem.x.shape[1]) / scale(problem)
-    for_length = (8 * (change / 0.012) ** 0.85).clamp(max=30).clamp(min=usual)
-    for_disagreement = 0.42 / state.agreement.clamp(0.27, 0.42)
-    return (for_length * for_disagreement).nan_to_num(usual).round().long()
+    for_length = (
+        (8 * (typical_change(problem, state.u) / 0.012) ** 0.85).clamp(max=29).fmax(state.steps)
+    )
+    for_disagreement = 0.42 / state.agreement.nan_to_num(1).clamp(0.27, 0.42)
+    return (for_length * for_disagreement).round().long()
 
 
-def drop_entries(problem: Problem, state: State, best: Best, steps: int) -> None:
+def typical_change(problem: Problem, points: Tensor) -> Tensor:
+    """The root mean square change of an entry, as a share of the range."""
+    return L2().size(points - problem.x) / math.sqrt(problem.x.shape[1]) / scale(problem)
+
+
+def rescue(problem: Problem, state: State, best: Best) -> None:
+    """Rows that ended far from any boundary start again, with much smoother gradients."""
+    astray = state.margin.abs() > 0.3 * problem.goal.margin(problem.clean)
+    # A count of entries or levels jumps, so there a large margin is no sign of being astray.
+    astray &= not problem.threat.has_whole_distances
+    astray |= best.distance.isinf() | (typical_change(problem, best.points) > 0.25)
+    if len(rows := where(astray)):
+        again, steps = problem[rows], torch.full_like(rows, RESCUE_STEPS)
+        assert again.opening is not None
+        state, other = begin(again, again.opening, steps), Best(again)
+        descend(again, state, other, fading(2.0, RESCUE_STEPS))
+        finish(again, state, other)
+        best.offer(rows, other.points, other.distance.isfinite())
+    if len(rows := where(best.distance.isinf())):
+        best.points[rows] = once(problem[rows])
+
+
+def drop_entries(
+    problem: Problem, state: State, best: Best, smoothing: Callable[[int], float], steps: range
+) -> None:
     """L0: saturate the best entries by the average gradient, always fewer than so far."""
-    ray = Ray.up(state.direction, problem.threat)
-    count = ray.reach(dot(state.direction, state.u - problem.x))[0].ceil()
-    for step in range(steps):
-        count = count.minimum(best.distance - 1).clamp(1, problem.x.shape[1])
+    rows, ray = problem.all_rows(), Ray.up(state.direction, problem.threat)
+    entries = ray.reach(dot(state.direction, state.u - problem.x))[0].ceil()
+    for step in steps:
+        entries = entries.minimum(best.distance - 1).clamp(1, problem.x.shape[1])
+        state.u = Ray.up(state.direction, problem.threat).at(entries)
         problem.count_step()
-        state.u = Ray.up(state.direction, problem.threat).at(count)
-        margin, gradient, state.rate = look(problem, state.u, problem.all_rows(), best)
-        state.direction, _ = unit(state.direction.lerp(gradient, 0.3 - 0.2 * step / steps))
-        count = (count * torch.where(margin < 0, 0.9, 1.15)).ceil()
+        margin, gradient, state.rate = look(problem, state.u, rows, best, None, smoothing(step))
+        weight = 0.12 - 0.07 * step / steps.stop
+        state.direction, _ = unit(state.direction.lerp(gradient, weight))
+        entries = (entries * torch.where(margin < 0, 0.9, 1.15)).ceil()
 
 
 def thin_out(problem: Problem, state: State, best: Best, steps: int) -> None:
     """Linf on the grid: among points within the same number of levels, find the least L2."""
-    rows = where(best.distance.isfinite())
-    if not len(rows):
-        return
-    problem, state = problem[rows], state[rows]
-    boxed = problem.within(replace(problem.threat, norm=L2(), limit=best.distance[rows]))
-    thinner = Best(boxed)
-    thinner.offer(boxed.all_rows(), best.points[rows], torch.ones_like(rows, dtype=torch.bool))
-    state = replace(state, u=best.points[rows], steps=torch.full_like(rows, steps + 1))
-    descend(boxed, state, thinner, adapt=False)
-    finish(boxed, state, thinner)
-    best.points[rows] = thinner.points
+    if len(rows := where(best.distance.isfinite())):
+        boxed = problem.within(replace(problem.threat, norm=L2(), limit=best.distance))[rows]
+        state = replace(state[rows], u=best.points[rows], steps=torch.full_like(rows, steps + 1))
+        thinnest = Best(boxed)
+        thinnest.offer(boxed.all_rows(), state.u, torch.ones_like(rows, dtype=torch.bool))
+        descend(boxed, state, thinnest, fading(0, steps))
+        finish(boxed, state, thinnest)
+        best.points[rows] = thinnest.points
