@@ -105,7 +105,7 @@ def newest_weight(problem: Problem, progress: Tensor, agreement: Tensor, steps: 
     """Averaging smooths a network's facets. The more they disagree, the longer the memory."""
     first, last = schedule(problem).weight
     # A short run has no time for a long memory.
-    end = (15 * last / steps).clamp(last, 2.5 * last)
+    end = (20 * last / steps).clamp(last, 2.7 * last)
     demanded = (0.2 + 0.012 * steps).clamp(0.3, 0.6)
     return (first + (end - first) * progress) * (agreement / demanded).clamp(0.39, 1) ** 2
 
