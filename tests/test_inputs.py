@@ -208,3 +208,10 @@ def test_modes_are_restored_after_an_exception():
     with pytest.raises(yoao.InputError):
         yoao.attack(model, toys.images(), [9] * 11)
     assert [module.training for module in model.modules()] == modes
+
+
+@pytest.mark.parametrize("reshape", [torch.squeeze, lambda z: z[:, :, None, None]])
+@pytest.mark.parametrize("batch_size", [1, 10])
+def test_logits_with_a_missing_or_spare_axis(reshape, batch_size):
+    model, x = toys.linear(), toys.images()
+    assert yoao.attack(lambda u: reshape(model(u)), x, batch_size=batch_size).success.all()

@@ -4,6 +4,7 @@ import pytest
 import timm
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import toys
 import yoao
@@ -151,3 +152,13 @@ def test_smoothing_changes_gradients_but_not_values():
 def test_wrapped_modules(always_tune, wrap):
     model, x = toys.network(), toys.images(80)
     assert yoao.attack(wrap(model), x).success.all()
+
+
+@pytest.mark.parametrize("method", ["once", "deepfool"])
+@pytest.mark.parametrize("count", [5, 100])
+def test_a_checkpointed_model(always_tune, method, count):
+    network, x = toys.network(), toys.images(count)
+    network[2].inplace = False
+    result = yoao.attack(lambda u: checkpoint(network, u, use_reentrant=False), x, method=method)
+    ratio = result.distance / yoao.attack(network, x, method=method).distance
+    assert result.success.all() and ratio.median() < 1.1

@@ -9,6 +9,7 @@ from yoao.core.goals import logit, without
 from yoao.core.norms import TINY, SmoothNorm
 from yoao.core.problem import Problem, unsolved, where
 
+RIVALS_AT_ONCE = 16  # bounds the memory that their gradients take
 # From some rows, their problem, points and logits: one class gap f and its gradient w.
 Plane = Callable[[Tensor, Problem, Tensor, Tensor], tuple[Tensor, Tensor]]
 
@@ -66,7 +67,7 @@ class NearestPlane:
     """
 
     def __init__(self, problem: Problem, rivals: Tensor, exhaustive: bool) -> None:
-        self.norm, self.rivals, self.exhaustive = smooth_norm(problem), rivals, exhaustive
+        self.rivals, self.exhaustive = rivals, exhaustive
         self.sizes = problem.x.new_full(rivals.shape, torch.nan)  # the last ‖w_k‖
 
     def __call__(self, rows: Tensor, live: Problem, u: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
@@ -78,13 +79,29 @@ class NearestPlane:
             if not len(group := where(counts == count)):
                 continue
             places = rows[group, None], order[group, :count]
-            f, w = live[group].gaps(u[group], self.rivals[places], live.goal.labels[group])
-            sizes = self.norm.dual(w).clamp(min=TINY)
-            best = torch.arange(len(group)), (f.abs() / sizes).argmin(1)
-            nearest_f[group], nearest_w[group] = f[best], w[best]
+            nearest_f[group], nearest_w[group], sizes = best_plane(
+                live[group], u[group], self.rivals[places], lambda f, size: -f.abs() / size
+            )
             surprising = ((sizes / self.sizes[places]).log2().abs() > 1).any(1)
             counts[group[surprising]], self.sizes[places] = order.shape[1], sizes
         return nearest_f, nearest_w
+
+
+def best_plane(
+    problem: Problem, u: Tensor, rivals: Tensor, merit: Callable[[Tensor, Tensor], Tensor]
+) -> tuple[Tensor, Tensor, Tensor]:
+    """f_k and w_k of the rival with the highest merit(f_k, ‖w_k‖), and every rival's ‖w_k‖."""
+    rows, sizes, best = problem.all_rows(), [], None
+    for group in rivals.split(RIVALS_AT_ONCE, dim=1):
+        f, w = problem.gaps(u, group, problem.goal.labels)
+        sizes.append(smooth_norm(problem).dual(w).clamp(min=TINY))
+        score, k = merit(f, sizes[-1]).max(1)
+        if best is None:
+            best, best_f, best_w = score, f[rows, k], w[rows, k]
+        elif len(better := where(score > best)):
+            places = better, k[better]
+            best[better], best_f[better], best_w[better] = score[better], f[places], w[places]
+    return best_f, best_w, torch.cat(sizes, 1)
 
 
 def strongest_rivals(problem: Problem, count: int) -> Tensor:

@@ -6,14 +6,13 @@ docs/paper.md explains how they differ.
 import torch
 from torch import Tensor
 
-from yoao.attacks.deepfool import step_to_planes, strongest_rivals
+from yoao.attacks.deepfool import best_plane, step_to_planes, strongest_rivals
 from yoao.attacks.sketch import sketch_differences
 from yoao.core.goals import logit, without
 from yoao.core.norms import TINY, dot
 from yoao.core.problem import Opening, Problem, unsolved
 
 PROBES, SHORTLIST = 16, 12
-RIVALS_AT_ONCE = 16  # bounds the memory that their gradients take
 TOP_LOGIT_GRADIENT = Opening("top logit", lambda goal, logits: logit(logits, goal.labels))
 
 
@@ -37,14 +36,8 @@ def yoao(
 
 def largest_difference(problem: Problem, u: Tensor, rivals: Tensor) -> tuple[Tensor, Tensor]:
     """f and w = g_k − g_c for k = argmax ‖g_k − g_c‖₂ among `rivals` (Equation 2)."""
-    rows = problem.all_rows()
-    best_f, best_w = torch.zeros_like(u[:, 0]), torch.zeros_like(u)
-    for group in rivals.split(RIVALS_AT_ONCE, dim=1):
-        f, w = problem.gaps(u, group, problem.goal.labels)
-        size, k = w.norm(dim=2).max(1)
-        larger = size > best_w.norm(dim=1)
-        best_f[larger], best_w[larger] = f[rows, k][larger], w[rows, k][larger]
-    return best_f, best_w
+    f, w, _ = best_plane(problem, u, rivals, merit=lambda f, size: size)
+    return f, w
 
 
 def yoao_released(

@@ -193,6 +193,9 @@ def find_scores(output: Any, count: int) -> Tensor:
         output = getattr(output, "logits", output)
         parts = list(output) if isinstance(output, tuple | list) else [output]
     tensors = [part for part in parts if isinstance(part, Tensor)]
+    if len(tensors) == 1 and tensors[0].squeeze().ndim == 1 + (count > 1):
+        # Such as (count, classes, 1, 1), or a batch of one that the model squeezed away.
+        tensors = [torch.atleast_2d(tensors[0].squeeze())]
     found = [t for t in tensors if t.ndim == 2 and len(t) == count and t.is_floating_point()]
     if len(found) == 1 and found[0].shape[1] > 1:
         return found[0]

@@ -63,6 +63,7 @@ class Probe:
         # How far the view's logits may be from the model's own, as a share of their spread.
         self.doubt = 0.0
         self.activation_bytes: int | None = None
+        self._may_smooth = True
         self._fit_batch = batch_size is None
         # Small enough for any model, until `prepare` has measured this one.
         self._safe_batch_size = min(max(2**16 // math.prod(shape), 4), 64)
@@ -121,7 +122,14 @@ class Probe:
                 ]
             return logits.detach(), torch.stack(found, 1) if values.ndim == 2 else found[0]
 
-        logits, gradients = self._in_batches(run, len(x))
+        try:
+            logits, gradients = self._in_batches(run, len(x))
+        except InputError:
+            if not (self.view or (smoothing and self._may_smooth)):
+                raise
+            # Such as a checkpointed model, whose backward pass runs it again outside the view.
+            self.view, self._may_smooth = None, False
+            logits, gradients = self._in_batches(run, len(x))
         self.cost.forwards[rows] += 1
         self.cost.backwards[rows] += gradients.shape[1] if gradients.ndim == 3 else 1
         sizes = torch.linalg.vector_norm(gradients.flatten(1), dim=1)
@@ -155,7 +163,7 @@ class Probe:
 
     def _call_for_gradient(self, x: Tensor, smoothing: float) -> Tensor:
         with ExitStack() as stack:
-            if smoothing:
+            if smoothing and self._may_smooth:
                 stack.enter_context(Smoothing(smoothing, len(x)))
             if self.view is None:
                 return self._call(x)

@@ -27,14 +27,15 @@ class RampedRelu(torch.autograd.Function):
         sample = z[:, :, 1::3] if z.ndim == 4 and z.shape[2] > 6 else z
         scale = sample.abs().mean(tuple(range(1, z.ndim)), keepdim=True)
         # hardsigmoid rises from 0 at −3 to 1 at 3.
-        ctx.save_for_backward(F.hardsigmoid(z * (6 / width / (scale + TINY)), inplace=True))
+        # Not `save_for_backward`: a checkpointed model would swap in a plain ReLU's output.
+        ctx.slope = F.hardsigmoid(z * (6 / width / (scale + TINY)), inplace=True)
         if in_place:
             ctx.mark_dirty(z)
         return F.relu(z, inplace=in_place)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return gradient * ctx.saved_tensors[0], None, None
+        return gradient * ctx.slope, None, None
 
 
 class Smoothing(TorchFunctionMode):
