@@ -141,10 +141,20 @@ def test_inputs_off_the_grid_can_be_brought_onto_it():
     assert torch.equal((result.adversarial * 255).round() / 255, result.adversarial)
 
 
-def test_unbounded_features():
+@pytest.mark.parametrize(
+    ("method", "norm"),
+    [("once", "l2"), ("once", "linf"), ("tight", "l2"), ("tight", "linf"), ("tight", "l1")],
+)
+def test_unbounded_features(method, norm):
     model, x = toys.linear(classes=2, shape=(20,)), 30 * toys.images(shape=(20,)) - 10
-    ratio = yoao.attack(model, x, bounds=None).distance / toys.exact_distance(model, x, "l2")
+    result = yoao.attack(model, x, method=method, norm=norm, bounds=None)
+    ratio = result.distance / toys.exact_distance(model, x, norm)
     assert ratio.min() >= 1 and ratio.max() < 1.03
+
+
+def test_one_unbounded_feature_is_enough():
+    model, x = toys.linear(shape=(20,)), 30 * toys.images(shape=(20,)) - 10
+    assert (yoao.attack(model, x, method="tight", norm="l0", bounds=None).distance == 1).all()
 
 
 @pytest.mark.parametrize(
@@ -155,6 +165,8 @@ def test_unbounded_features():
         lambda z: namedtuple("Output", "logits aux")(z, z),
         lambda z: 1000 * z,
         lambda z: z.log_softmax(1),
+        lambda z: nn.functional.pad(z, (0, 20), value=-1e9),
+        lambda z: nn.functional.pad(z, (0, 1), value=-torch.inf),
     ],
 )
 def test_outputs_with_the_same_decisions_give_the_same_distances(wrap):

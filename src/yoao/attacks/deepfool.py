@@ -62,7 +62,7 @@ class NearestPlane:
     """The boundary with the least d_k = |f_k| / ‖w_k‖ among each row's `rivals`.
 
     After the first step most rivals are far behind. Unless `exhaustive`, a rival gets no new
-    gradient while its last ‖w_k‖ puts it over four times as far as the nearest. A row where some
+    gradient while its last ‖w_k‖ puts it over three times as far as the nearest. A row where some
     ‖w_k‖ turns out to have doubled or halved gets them all again.
     """
 
@@ -73,7 +73,7 @@ class NearestPlane:
     def __call__(self, rows: Tensor, live: Problem, u: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
         f = z.gather(1, self.rivals[rows]) - logit(z, live.goal.labels)[:, None]
         guess, order = (f.abs() / self.sizes[rows]).sort(stable=True)
-        counts = (~(guess > 4 * guess[:, :1]) | self.exhaustive).sum(1)
+        counts = (~(guess > 3 * guess[:, :1]) | self.exhaustive).sum(1)
         nearest_f, nearest_w = torch.empty_like(u[:, 0]), torch.empty_like(u)
         for count in range(1, order.shape[1] + 1):
             if not len(group := where(counts == count)):

@@ -20,9 +20,7 @@ class Schedule:
     weight: tuple[float, float]  # of the newest gradient in the average
     softness: tuple[float, float] | None  # of the ray; see Norm.schedule
     smoothing: float  # of the first gradients; it falls to 0
-    first_step: float = (
-        0.05  # the longest, as a share of a change of every entry by the whole range
-    )
+    first_step: float = 0.05  # the longest, relative to changing every entry by the whole range
     cooled: float = 0.65  # the share of the steps after which only one rival is pulled on
 
 

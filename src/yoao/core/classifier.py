@@ -79,7 +79,8 @@ class Classifier:
             scores = self._first_call(inputs)
         else:
             scores = self._scores(inputs)
-        scores = scores.to(dtype)
+        # Models rule classes out with −∞.
+        scores = scores.to(dtype).masked_fill(scores.isneginf(), -1e9)
         if self._gives_probabilities:
             return scores.clamp(min=torch.finfo(dtype).tiny).log()
         return scores
@@ -89,7 +90,7 @@ class Classifier:
         eps = torch.finfo(self._output_dtype).eps
         # TensorFloat-32, which CUDA convolutions use by default, keeps ten bits.
         resolution = max(2e-3 if self.device.type == "cuda" else 1e-4, eps)
-        return resolution * spread(clean) + 2 * eps * clean.abs().amax(1)
+        return resolution * spread(clean) + 2 * eps * contenders(clean)
 
     def _first_call(self, inputs: Tensor) -> Tensor:
         before = self._random_state()
@@ -181,8 +182,13 @@ class Classifier:
 
 
 def spread(logits: Tensor) -> Tensor:
-    """The size of each row's logits, whatever constant is added to them."""
-    return logits.amax(1) - logits.amin(1)
+    """The range of each row's logits. A class ruled out by a huge negative one does not count."""
+    return (logits.amax(1) - logits.amin(1)).minimum(10 * contenders(logits))
+
+
+def contenders(logits: Tensor) -> Tensor:
+    """The magnitude of the two highest logits."""
+    return logits.topk(2).values.abs().amax(1)
 
 
 def find_scores(output: Any, count: int) -> Tensor:

@@ -62,7 +62,6 @@ class Probe:
         self.view: TunedView | None = None
         # How far the view's logits may be from the model's own, as a share of their spread.
         self.doubt = 0.0
-        self.activation_bytes: int | None = None
         self._may_smooth = True
         self._fit_batch = batch_size is None
         # Small enough for any model, until `prepare` has measured this one.
@@ -82,10 +81,10 @@ class Probe:
         except (RuntimeError, MemoryError, InputError):
             return  # The run proper meets the same fault, and explains it.
         self.cost.forwards[rows] += 1
-        self.activation_bytes = max(sum(saved.values()), x.nbytes) // len(x)
+        activation_bytes = max(sum(saved.values()), x.nbytes) // len(x)
         if self._fit_batch:
-            self.batch_size = fitting_batch_size(self.activation_bytes, x.device)
-        work = self.activation_bytes * count * gradients
+            self.batch_size = fitting_batch_size(activation_bytes, x.device)
+        work = activation_bytes * count * gradients
         if work < WORTH_TUNING_BYTES or self.classifier.randomised:
             return
         allow_half &= self.classifier.dtype == torch.float32 and has_fast_bfloat16(x.device)
@@ -143,8 +142,8 @@ class Probe:
     ) -> Passes:
         """What `compute` gives for the rows of `x` that it is handed, from the cache if possible.
 
-        The answer is (rows, k) numbers and (rows, any) gradients. It must depend on
-        nothing but the model, the input, the `question` and the input's row of `classes`.
+        The answer is (rows, k) numbers and (rows, any) gradients. It must depend on nothing but
+        the model, the input, the `question` and the input's row of `classes`.
         """
         if self.cache is None:
             return compute(torch.arange(len(x), device=x.device))

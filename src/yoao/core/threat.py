@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from yoao.core.norms import L0, Linf, Norm
+from yoao.core.norms import L0, Linf, Norm, SmoothNorm
 
 # Single-precision error that a value may carry and still count as on the grid, in levels.
 GRID_TOLERANCE = 1e-3
@@ -60,8 +60,10 @@ class Threat:
             low, high = self.bounds
             # Arithmetic, as it runs several times faster than `where` on a CPU.
             room = direction.sign().clamp_(min=0).mul_(high - low).add_(low).sub_(self.x).abs_()
-        else:
+        elif isinstance(self.norm, SmoothNorm):
             room = torch.full_like(self.x, math.inf)
+        else:  # The sparse norms fill one entry after another, so each needs an end.
+            room = (100 * (self.x.abs().amax(-1, keepdim=True) + 1)).expand_as(self.x).clone()
         if self.limit is not None:
             room = room.minimum(self.limit[:, None])
         return room if self.mask is None else room.masked_fill_(~self.mask, 0)
