@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import zoo
 from entrants import Ours, Peer
+from peers import TABLE_1
 
 
 @dataclass(frozen=True)
@@ -106,3 +107,11 @@ for model in (
     zoo.resnet18,
 ):
     COMPARISONS |= tight_comparisons(model)
+for method, name in TABLE_1.items():
+    entrants = [continuous(method), Peer(f"torchattacks {name}")]
+    entrants += [Peer("adv-lib PGD"), Peer("Foolbox PGD")] if method == "pgd" else []
+    sparse = method in ("sparsefool", "onepixel", "pixle")
+    count = 32 if sparse or method == "square" else 200
+    COMPARISONS[f"baseline/{method}"] = Comparison(
+        zoo.resnet20, count, entrants, "l0" if sparse else "linf"
+    )

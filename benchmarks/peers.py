@@ -9,11 +9,19 @@ from importlib.util import find_spec
 import torch
 from torch import nn
 
+# Our names for the baselines, and torchattacks'. The defaults agree.
+TABLE_1 = {
+    "fgsm": "FGSM", "ffgsm": "FFGSM", "bim": "BIM", "pgd": "PGD", "mifgsm": "MIFGSM",
+    "pifgsmpp": "PIFGSMPP", "apgd": "APGD", "square": "Square", "sparsefool": "SparseFool",
+    "onepixel": "OnePixel", "pixle": "Pixle",
+}  # fmt: skip
+
 
 def install():
     """Install the missing peers. Two of them pin old versions of packages they do not need."""
     for module, arguments in {
         "foolbox": ["foolbox>=3.3.4"],
+        "pyautoattack": ["pyautoattack>=0.2"],
         "torchattacks": ["--no-deps", "torchattacks>=3.5.1"],
         "adv_lib": ["--no-deps", "adv-lib>=0.2.8"],
     }.items():
@@ -32,12 +40,14 @@ def adv_lib(name, **options):
     return run
 
 
-def foolbox(name, **options):
+def foolbox(name, budget=(), **options):
     def run(model, images, labels):
         import foolbox
 
         wrapped = foolbox.PyTorchModel(model, bounds=(0, 1), device=images.device)
-        return getattr(foolbox.attacks, name)(**options).run(wrapped, images, labels)
+        return getattr(foolbox.attacks, name)(**options).run(
+            wrapped, images, labels, **dict(budget)
+        )
 
     return run
 
@@ -51,7 +61,19 @@ def torchattacks(name, **options):
     return run
 
 
+def autoattack_apgd(**options):
+    def run(model, images, labels):
+        from pyautoattack.autopgd_base import APGDAttack
+
+        return APGDAttack(model, device=images.device, **options).perturb(images, labels)
+
+    return run
+
+
 PEERS = {
+    **{f"torchattacks {name}": torchattacks(name) for name in TABLE_1.values()},
+    "adv-lib PGD": adv_lib("pgd_linf", ε=8 / 255, steps=10, absolute_step_size=2 / 255),
+    "Foolbox PGD": foolbox("LinfPGD", {"epsilon": 8 / 255}, abs_stepsize=2 / 255, steps=10),
     "adv-lib DeepFool": adv_lib("df"),
     "Foolbox DeepFool": foolbox("L2DeepFoolAttack"),
     "torchattacks DeepFool": torchattacks("DeepFool"),

@@ -1,21 +1,27 @@
 """What holds for every method and norm."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
 
 import toys
 import yoao
+from yoao.attacks import METHODS
 
 pytestmark = pytest.mark.parametrize(("method", "norm"), toys.METHODS_AND_NORMS)
 
 
 @pytest.fixture
 def attack(method, norm):
-    return lambda *arguments, **options: yoao.attack(
-        *arguments, method=method, norm=norm, **options
-    )
+    return partial(toys.attack, method, norm)
+
+
+@pytest.fixture
+def fools(method):
+    """Whether the method did what it can on an easy problem. Random search need not fool all."""
+    return lambda success: success.all() if METHODS[method].gradients else success.any()
 
 
 @pytest.mark.parametrize("grid", [False, True])
@@ -33,7 +39,7 @@ def test_flags_agree_with_the_model(attack, norm, grid, steps, seed):
     expected = toys.size(result.adversarial - x, norm).where(result.success, torch.inf)
     torch.testing.assert_close(result.distance, expected)
     assert result.adversarial.min() >= 0 and result.adversarial.max() <= 1
-    assert (result.steps >= 1).all() and (result.steps <= steps).all()
+    assert (result.steps[~result.success] >= 1).all() and (result.steps <= steps).all()
     assert not result.adversarial.requires_grad
     if grid:
         assert torch.equal((result.adversarial * 255).round().byte() / 255, result.adversarial)
@@ -48,12 +54,12 @@ def test_the_model_saw_each_success_and_the_passes_are_counted(attack):
     assert all(image.numpy().tobytes() in seen for image in result.adversarial[result.success])
 
 
-def test_already_wrong_inputs_come_back_unchanged(attack):
+def test_already_wrong_inputs_come_back_unchanged(attack, fools):
     model, x = toys.linear(), toys.images(10)
     y = toys.classes(model, x)
     y[:3] = (y[:3] + 1) % 5
     result = attack(model, x, y, steps=20)
-    assert result.status == ["already_wrong"] * 3 + ["fooled"] * 7
+    assert result.status[:3] == ["already_wrong"] * 3 and fools(result.success[3:])
     assert torch.equal(result.adversarial[:3], x[:3])
     assert not result.distance[:3].any() and not result.success[:3].any()
 
@@ -67,22 +73,24 @@ def test_batch_size_changes_nothing(attack):
 
 
 @pytest.mark.parametrize("grid", [False, True])
-def test_the_budget_holds(attack, norm, grid):
+def test_the_budget_holds(attack, method, norm, grid):
     model, x = toys.linear(), toys.images(60, grid=grid)
     free = attack(model, x, steps=20)
-    eps = float(free.distance.median())
+    eps = float(free.distance[free.success].median()) / (1 if method in toys.MINIMAL else 20)
     result = attack(model, x, steps=20, eps=eps)
     assert (toys.size(result.adversarial - x, norm) <= eps * (1 + 1e-5) + 1e-7).all()
     assert torch.equal(result.success, toys.classes(model, result.adversarial) != result.label)
-    assert result.success[free.distance <= eps].all() and not result.success.all()
+    assert not result.success.all() or norm == "l0"  # where one entry can be enough
+    if method in toys.MINIMAL:
+        assert result.success[free.distance <= eps].all()
 
 
 @pytest.mark.parametrize("grid", [False, True])
-def test_masked_entries_stay(attack, grid):
+def test_masked_entries_stay(attack, fools, grid):
     model, x = toys.linear(), toys.images(grid=grid)
     mask = torch.rand(len(x), 1, 8, 8, generator=torch.Generator().manual_seed(0)) < 0.6
     result = attack(model, x, mask=mask, steps=20)
-    assert result.success.all()
+    assert fools(result.success)
     assert not ((result.adversarial - x) * ~mask).any()
 
 
@@ -96,14 +104,18 @@ def test_pixels_in_0_to_255_give_the_same_verdicts(attack, norm):
 
 
 @pytest.mark.parametrize("shape", [(1, 6, 32), (50,), (3, 4, 5, 5)])
-def test_other_shapes(attack, shape):
+def test_other_shapes(attack, method, fools, shape):
     model, x = toys.linear(shape=shape), toys.images(shape=shape)
+    if method in toys.PATCHES and len(shape) != 3:
+        with pytest.raises(yoao.InputError, match="needs images"):
+            attack(model, x)
+        return
     result = attack(model, x, steps=20)
-    assert result.success.all() and result.adversarial.shape == x.shape
+    assert fools(result.success) and result.adversarial.shape == x.shape
 
 
-def test_two_classes(attack):
-    assert attack(toys.linear(classes=2), toys.images(), steps=20).success.all()
+def test_two_classes(attack, fools):
+    assert fools(attack(toys.linear(classes=2), toys.images(), steps=20).success)
 
 
 def test_the_caller_is_left_as_found(attack):
@@ -139,17 +151,20 @@ def test_the_enclosing_mode_changes_nothing(attack, mode):
     assert torch.equal(inside.adversarial, outside.adversarial)
 
 
-def test_an_input_that_is_not_finite_is_invalid(attack):
+def test_an_input_that_is_not_finite_is_invalid(attack, fools):
     model, x = toys.linear(), toys.images()
     x[2, 0, 0, 0] = torch.nan
     with pytest.warns(yoao.AttackWarning, match="1 of 11 inputs .* not finite"):
         result = attack(model, x, steps=20)
-    assert result.status == ["fooled"] * 2 + ["invalid"] + ["fooled"] * 8
+    assert result.status[2] == "invalid" and fools(result.success[torch.arange(11) != 2])
     assert result.distance[2] == torch.inf
 
 
-def test_a_dead_gradient_is_named(attack):
+def test_a_dead_gradient_is_named_or_not_needed(attack, method):
     model = toys.linear()
+    if not METHODS[method].gradients:
+        assert attack(lambda x: model(torch.tensor(x.tolist())), toys.images(90)).success.any()
+        return
     with pytest.warns(yoao.AttackWarning, match="zero or non-finite gradient"):
         result = attack(lambda x: model((x * 255).round() / 255), toys.images(grid=True), steps=3)
     assert result.adversarial.isfinite().all()
@@ -157,9 +172,9 @@ def test_a_dead_gradient_is_named(attack):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_the_work_follows_the_model_and_results_follow_the_inputs(attack):
+def test_the_work_follows_the_model_and_results_follow_the_inputs(attack, fools):
     model, x = toys.network().cuda(), toys.images(3000, grid=True)
     result = attack(model, x, steps=20)
-    assert result.adversarial.device == x.device and result.success.float().mean() > 0.9
+    assert result.adversarial.device == x.device and fools(result.success[:10])
     fooled = toys.classes(model.cpu(), result.adversarial) != result.label
     assert fooled[result.success].all()

@@ -8,6 +8,7 @@ import yoao
 from yoao.attacks import METHODS
 
 TARGETED = [(name, norm) for name, norm in toys.METHODS_AND_NORMS if METHODS[name].targeted]
+CONFIDENT = [(name, norm) for name, norm in TARGETED if METHODS[name].confident]
 
 
 @pytest.mark.parametrize(("method", "norm"), TARGETED)
@@ -15,12 +16,12 @@ TARGETED = [(name, norm) for name, norm in toys.METHODS_AND_NORMS if METHODS[nam
 def test_success_means_that_the_target_is_predicted(method, norm, grid):
     model, x = toys.network(), toys.images(30, grid=grid)
     targets = (toys.classes(model, x) + 1 + torch.arange(30) % 4) % 5
-    result = yoao.attack(model, x, method=method, norm=norm, targets=targets)
+    result = toys.attack(method, norm, model, x, targets=targets)
     assert torch.equal(result.success, toys.classes(model, result.adversarial) == targets)
-    assert result.success.float().mean() > 0.9
+    assert result.success.float().mean() > (0.9 if method in toys.MINIMAL else 0)
 
 
-@pytest.mark.parametrize(("method", "norm"), TARGETED)
+@pytest.mark.parametrize(("method", "norm"), CONFIDENT)
 @pytest.mark.parametrize("targeted", [False, True])
 def test_the_new_class_has_the_confidence_asked_for(method, norm, targeted):
     model, x = toys.linear(), toys.images(20, grid=True)

@@ -227,3 +227,26 @@ def test_modes_are_restored_after_an_exception():
 def test_logits_with_a_missing_or_spare_axis(reshape, batch_size):
     model, x = toys.linear(), toys.images()
     assert yoao.attack(lambda u: reshape(model(u)), x, batch_size=batch_size).success.all()
+
+
+def test_a_nan_in_the_gradient_is_reported_and_never_returned():
+    model, x = toys.linear(), toys.images()
+    x[:4, 0, 0, 0] = 0
+    with pytest.warns(yoao.AttackWarning, match="4 of 11 inputs had a zero or non-finite gradient"):
+        result = yoao.attack(lambda u: model(u.sqrt()), x)
+    assert result.success.all() and result.adversarial.isfinite().all()
+
+
+@pytest.mark.parametrize("method", ["fgsm", "bim", "pgd", "mifgsm", "apgd"])
+def test_very_confident_logits_do_not_stop_the_cross_entropy(method):
+    model = toys.linear()
+    assert yoao.attack(
+        lambda u: 1e4 * model(u), toys.images(), method=method, eps=0.1
+    ).success.all()
+
+
+@pytest.mark.parametrize("method", ["ffgsm", "pgd", "apgd", "square", "onepixel", "pixle"])
+def test_the_seed_decides_a_random_method(method):
+    model, x = toys.linear(), toys.images()
+    a, b, c = (yoao.attack(model, x, method=method, seed=seed).adversarial for seed in (1, 1, 2))
+    assert torch.equal(a, b) and not torch.equal(a, c)

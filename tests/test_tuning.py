@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import toys
 import yoao
+from yoao.attacks import METHODS
 from yoao.core import probe
 from yoao.core.smoothing import Smoothing
 from yoao.core.tuning import Recorder, TunedView
@@ -105,11 +106,11 @@ def test_verdicts_hold_after_a_search_in_bfloat16(
     monkeypatch.setattr(probe, "has_fast_bfloat16", lambda device: True)
     model, x, formats = toys.network(), toys.images(150, grid=True), set()
     model[-1].register_forward_hook(lambda module, inputs, output: formats.add(output.dtype))
-    result = yoao.attack(model, x, method=method, norm=norm, steps=30, precision=precision)
-    assert (torch.bfloat16 in formats) == (precision == "auto")
+    result = toys.attack(method, norm, model, x, steps=30, precision=precision)
+    assert (torch.bfloat16 in formats) == (precision == "auto" and METHODS[method].gradients > 0)
     assert torch.equal(result.clean_class, toys.classes(model, x))
     assert torch.equal(result.success, toys.classes(model, result.adversarial) != result.label)
-    assert result.success.float().mean() > 0.97
+    assert result.success.float().mean() > (0.97 if method in toys.MINIMAL else 0.1)
 
 
 def test_the_batch_is_halved_when_memory_runs_out():

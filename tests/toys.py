@@ -3,11 +3,28 @@
 import torch
 from torch import nn
 
+import yoao
 from yoao.attacks import METHODS
 
 ORDERS = {"l0": 0, "l1": 1, "l2": 2, "linf": torch.inf}
 DUALS = {"l1": torch.inf, "l2": 2, "linf": 1}
 METHODS_AND_NORMS = [(name, norm) for name, method in METHODS.items() for norm in method.norms]
+
+
+MINIMAL = "once", "tight", "yoao", "yoao-released", "deepfool", "superdeepfool", "sparsefool"
+PATCHES = "square", "onepixel", "pixle", "pifgsmpp"
+AMPLE = {"linf": 0.1, "l2": 1.0, "l1": 4.0}  # well above any distance of the linear toy
+
+
+def attack(method, norm, *arguments, **options):
+    """With an ample budget if the method needs one, and without `steps` if it takes just one."""
+    if METHODS[method].norms[norm]:
+        options.setdefault("eps", AMPLE[norm] * options.get("bounds", (0, 1))[1])
+    if "steps" not in METHODS[method].options:
+        options.pop("steps", None)
+    if method == "square":
+        options.setdefault("steps", 100)
+    return yoao.attack(*arguments, method=method, norm=norm, **options)
 
 
 def linear(classes=5, shape=(3, 8, 8), seed=0):

@@ -76,12 +76,16 @@ class Runner:
         targets = pool.goal.targets
         is_target = right & (pool.goal.labels == (-1 if targets is None else targets))
         attacked = where(right & ~is_target)
-        # A minimum-norm method searches freely; the verifier holds it to the budget.
         problem = pool[attacked]
-        problem = problem.within(replace(problem.threat, eps=None))
+        if settings.method.norms[settings.norm.name] is None:
+            # It searches freely, and the verifier holds it to the budget.
+            problem = problem.within(replace(problem.threat, eps=None))
         candidates = settings.method.run(problem, **settings.options) if len(problem) else problem.x
         result = verify(pool, attacked, candidates)
 
+        # A loss may go flat once its row is fooled, which is no cause for doubt.
+        cost = pool.probe.cost
+        misled = cost.bad_gradient | (cost.zero_gradient & ~result.success)
         self.classes = pool.clean.shape[1]
         self._tally.update({
             "inputs": len(samples),
@@ -89,7 +93,7 @@ class Runner:
             "right": int(right.sum()),
             "is target": int(is_target.sum()),
             "not finite": result.status.count("invalid") - int(is_target.sum()),
-            "bad gradient": int(pool.probe.cost.bad_gradient[attacked].sum()),
+            "bad gradient": int(misled[attacked].sum()),
         })  # fmt: skip
         return result
 

@@ -3,15 +3,16 @@
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import partial
-from numbers import Integral, Real
-from typing import Any, Literal
+from inspect import Parameter
+from numbers import Integral
+from typing import Any, Literal, get_args, get_origin
 
 from torch import Tensor
 
-from yoao.attacks import METHODS, Method
+from yoao.attacks import METHODS, Method, free
 from yoao.attacks.custom import AttackFunction, run_custom
 from yoao.core.classifier import Normalize
 from yoao.core.norms import NORMS, Norm
@@ -53,13 +54,16 @@ class Settings:
         **others: Any,
     ) -> "Settings":
         name, chosen = find_method(method)
-        norm = chosen.norms[0] if norm is None else str(norm).lower()
+        norm = next(iter(chosen.norms)) if norm is None else str(norm).lower()
         if norm not in chosen.norms:
             raise InputError(f"{name} has no norm {norm!r}; choose from {', '.join(chosen.norms)}.")
         options = options if steps is None else options | {"steps": steps}
         if isinstance(method, str):
-            options = checked_options(name, chosen.defaults, options)
-        return cls(name, chosen, NORMS[norm], parse_budget(eps), options, **others)
+            options = checked_options(name, chosen.options, options)
+        settings = cls(name, chosen, NORMS[norm], None, options, **others)
+        if eps is None and (usual := chosen.norms[norm]):
+            eps = usual * (settings.bounds[1] - settings.bounds[0] if settings.bounds else 1)
+        return replace(settings, eps=None if eps is None else parse_length("eps", eps))
 
     def __post_init__(self) -> None:
         if self.targets is not None and not self.method.targeted:
@@ -89,7 +93,7 @@ class Settings:
             raise InputError(
                 f"confidence is a probability below 1, such as 0.95, not {confidence}."
             )
-        if not self.method.targeted:
+        if not self.method.confident:
             raise InputError(f"{self.name} has no floor on confidence; use once or tight.")
 
     def _check_budget(self) -> None:
@@ -109,25 +113,34 @@ class Settings:
 def find_method(method: str | AttackFunction) -> tuple[str, Method]:
     if callable(method):
         name = getattr(method, "__name__", type(method).__name__)
-        return name, Method(partial(run_custom, method), tuple(NORMS), 0, targeted=True)
+        return name, Method(partial(run_custom, method), free(*NORMS), 0, confident=True)
     if method not in METHODS:
         raise InputError(f"There is no method {method!r}; choose from {', '.join(METHODS)}.")
     return method, METHODS[method]
 
 
-def checked_options(name: str, defaults: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+def checked_options(
+    name: str, known: dict[str, Parameter], given: dict[str, Any]
+) -> dict[str, Any]:
+    """The method's signature says which options it has, and of what kind."""
+    options = {option: parameter.default for option, parameter in known.items()}
+    if "steps" not in known and given.get("steps") == 1:
+        given = {option: value for option, value in given.items() if option != "steps"}
     for option, value in given.items():
-        if option not in defaults:
-            raise InputError(f"{name} has no option {option!r}; it has {', '.join(defaults)}.")
-        if isinstance(defaults[option], float):
-            if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
-                raise InputError(f"{option} must be a number of at least 0, not {value!r}.")
-        elif isinstance(defaults[option], bool):
-            if not isinstance(value, bool):
-                raise InputError(f"{option} must be True or False, not {value!r}.")
+        if option not in known:
+            raise InputError(
+                f"{name} has no option {option!r}; it has {', '.join(known) or 'none'}."
+            )
+        kind = known[option].annotation
+        if kind is bool or get_origin(kind) is Literal:
+            if value not in (choices := get_args(kind) or (True, False)):
+                raise InputError(f"{option} must be one of {choices}, not {value!r}.")
+        elif float in (kind, *get_args(kind)):
+            value = parse_length(option, value)
         else:
             check_whole(option, value, least=1)
-    return defaults | given
+        options[option] = value
+    return options
 
 
 def check_whole(name: str, value: Any, least: int) -> None:
@@ -139,17 +152,17 @@ def is_range(bounds: Any) -> bool:
     return len(bounds) == 2 and -math.inf < bounds[0] < bounds[1] < math.inf
 
 
-def parse_budget(eps: float | str | None) -> float | None:
-    if eps is None:
-        return None
+def parse_length(name: str, given: Any) -> float:
     try:
-        if isinstance(eps, str):
-            top, slash, bottom = eps.partition("/")
+        if isinstance(given, str):
+            top, slash, bottom = given.partition("/")
             value = float(Fraction(top) / Fraction(bottom if slash else 1))
         else:
-            value = float(eps)
+            value = float(given)
     except (ValueError, TypeError, ZeroDivisionError):
         value = math.nan
     if not 0 <= value < math.inf:
-        raise InputError(f"eps must be a number of at least 0, such as 0.5 or 8/255, not {eps!r}.")
+        raise InputError(
+            f"{name} must be a number of at least 0, such as 0.5 or 8/255, not {given!r}."
+        )
     return value

@@ -26,11 +26,7 @@ def superdeepfool(
     """
     x, u, unrounded = problem.x, problem.x.clone(), problem.x.clone()
     for rows, live, z in unsolved(problem, u, problem.clean, steps):
-        plane, labels = choose_plane(live, rivals), live.goal.labels
-        with live.probe.cost.keeping_steps():
-            v = step_to_planes(live, u[rows], z, plane, inner_steps, overshoot)
-        k = without(live.recall(v), labels).argmax(1, keepdim=True)
-        w = live.gaps(v, k, labels)[1][:, 0]
+        v, w = boundary_and_normal(live, u[rows], z, inner_steps, rivals, overshoot)
         length = dot(v - x[rows], w) / dot(w, w).clamp(min=TINY)
         # Steps under half a level would never add up on the grid.
         continuous = replace(live.threat, levels=None)
@@ -40,6 +36,21 @@ def superdeepfool(
     if len(rows := where(problem.goal.reached(problem.recall(u)))):
         u[rows] = bisect(problem[rows], u[rows], bisections)
     return u
+
+
+def boundary_and_normal(
+    problem: Problem,
+    u: Tensor,
+    z: Tensor,
+    steps: int = 50,
+    rivals: int = 9,
+    overshoot: float = 0.02,
+) -> tuple[Tensor, Tensor]:
+    """DeepFool's point v from u, whose logits are z, and w = g_k − g_y there."""
+    with problem.probe.cost.keeping_steps():
+        v = step_to_planes(problem, u, z, choose_plane(problem, rivals), steps, overshoot)
+    k = without(problem.recall(v), problem.goal.labels).argmax(1, keepdim=True)
+    return v, problem.gaps(v, k, problem.goal.labels)[1][:, 0]
 
 
 def bisect(problem: Problem, far: Tensor, halvings: int) -> Tensor:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 
 def logit(logits: Tensor, classes: Tensor) -> Tensor:
@@ -53,6 +54,16 @@ class Goal:
             floor = math.log(self.confidence / (1 - self.confidence))
             margin = torch.maximum(margin, floor - log_odds)
         return margin if self.guard is None else margin + self.guard
+
+    def cross_entropy(self, logits: Tensor) -> Tensor:
+        """A loss that rises towards the goal."""
+        if self.targets is not None:
+            return -F.cross_entropy(logits, self.targets, reduction="none")
+        # On very confident logits its gradient rounds to 0. The log-odds have the same direction.
+        log_odds = without(logits, self.labels).logsumexp(1) - logit(logits, self.labels)
+        return F.cross_entropy(logits, self.labels, reduction="none").where(
+            log_odds > -35, log_odds
+        )
 
     def reached(self, logits: Tensor) -> Tensor:
         return (self.margin(logits) < 0) & logits.isfinite().all(1)

@@ -31,12 +31,13 @@ class Cost:
     steps: Tensor
     forwards: Tensor
     backwards: Tensor
-    bad_gradient: Tensor  # whether one was all zero, or had entries that were not finite
+    zero_gradient: Tensor  # whether one was all zero
+    bad_gradient: Tensor  # whether one had entries that were not finite
 
     @classmethod
     def zero(cls, count: int, device: torch.device) -> "Cost":
         steps, forwards, backwards = torch.zeros(3, count, dtype=torch.long, device=device)
-        return cls(steps, forwards, backwards, steps.bool())
+        return cls(steps, forwards, backwards, steps.bool(), steps.bool())
 
     @contextmanager
     def keeping_steps(self) -> Iterator[None]:
@@ -68,6 +69,14 @@ class Probe:
         self._safe_batch_size = min(max(2**16 // math.prod(shape), 4), 64)
         self.batch_size = batch_size or self._safe_batch_size
 
+    def image_shape(self) -> torch.Size:
+        if len(self.shape) != 3:
+            raise InputError(
+                f"This method needs images, but an input has shape {tuple(self.shape)}; "
+                "pass (channels, height, width), or choose a method such as once or pgd."
+            )
+        return self.shape
+
     def prepare(self, x: Tensor, count: int, gradients: int, allow_half: bool) -> None:
         """Fit the batch size, and tune the model if `gradients` for `count` inputs repay that."""
         if count * max(gradients // 4, 1) <= self._safe_batch_size:
@@ -85,7 +94,7 @@ class Probe:
         if self._fit_batch:
             self.batch_size = fitting_batch_size(activation_bytes, x.device)
         work = activation_bytes * count * gradients
-        if work < WORTH_TUNING_BYTES or self.classifier.randomised:
+        if work <= WORTH_TUNING_BYTES or self.classifier.randomised:
             return
         allow_half &= self.classifier.dtype == torch.float32 and has_fast_bfloat16(x.device)
         rounding = float((self.classifier.guard(reference) / spread(reference)).min())
@@ -132,7 +141,8 @@ class Probe:
         self.cost.forwards[rows] += 1
         self.cost.backwards[rows] += gradients.shape[1] if gradients.ndim == 3 else 1
         sizes = torch.linalg.vector_norm(gradients.flatten(1), dim=1)
-        self.cost.bad_gradient[rows] |= ~sizes.isfinite() | (sizes == 0)
+        self.cost.zero_gradient[rows] |= sizes == 0
+        self.cost.bad_gradient[rows] |= ~sizes.isfinite()
         if not sizes.isfinite().all():
             gradients.nan_to_num_(0, 0, 0)
         return logits, gradients

@@ -12,13 +12,15 @@ from yoao.core.goals import Goal, logit
 from yoao.core.probe import Probe
 from yoao.core.threat import Threat
 
+Loss = Callable[[Goal, Tensor], Tensor]  # from a goal and its rows' logits
+
 
 @dataclass(frozen=True)
 class Opening:
     """A gradient at x that an attack starts with, so that the clean pass can take it too."""
 
     name: str
-    loss: Callable[[Goal, Tensor], Tensor]  # from a goal and its rows' logits
+    loss: Loss
     smoothing: float = 0.0
 
 
@@ -67,6 +69,13 @@ class Problem:
     def all_rows(self) -> Tensor:
         return torch.arange(len(self), device=self.x.device)
 
+    def uniform(self, *shape: int) -> Tensor:
+        """Draws in [0, 1) for each row. They do not depend on which other rows are left."""
+        return torch.rand(len(self.verdicts.points), *shape).to(self.x)[self.rows]
+
+    def normal(self, *shape: int) -> Tensor:
+        return torch.randn(len(self.verdicts.points), *shape).to(self.x)[self.rows]
+
     def count_step(self) -> None:
         self.probe.cost.steps[self.rows] += 1
 
@@ -97,6 +106,13 @@ class Problem:
             )
 
         return self.probe.differentiate(points, self.rows, margin, smoothing)
+
+    def gradient(
+        self, points: Tensor, loss: Loss = Goal.cross_entropy, aim: Goal | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """As `margin_gradient`, for a loss that may have another `aim` than the goal."""
+        goal = aim or self.goal
+        return self.probe.differentiate(points, self.rows, lambda z, part: loss(goal[part], z))
 
     def gaps(self, points: Tensor, rivals: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
         """f_k = z_k − z_c for each class k in `rivals` and c in `classes`, and its gradient w_k."""

@@ -17,5 +17,8 @@ class Rows:
 
     def where(self, condition: Tensor, other: Self) -> Self:
         """A record with the entries of `other` where `condition` holds."""
-        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
-        return type(self)(*(theirs.where(condition, ours) for ours, theirs in pairs))
+
+        def choose(ours: Tensor, theirs: Tensor) -> Tensor:
+            return theirs.where(condition.view(-1, *[1] * (ours.ndim - 1)), ours)
+
+        return type(self)(*map(choose, vars(self).values(), vars(other).values()))

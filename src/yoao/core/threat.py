@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from yoao.core.norms import L0, Linf, Norm, SmoothNorm
+from yoao.errors import InputError
 
 # Single-precision error that a value may carry and still count as on the grid, in levels.
 GRID_TOLERANCE = 1e-3
@@ -34,6 +35,12 @@ class Threat:
     def span(self) -> float:
         """The width of the valid range: the unit of lengths that papers give for [0, 1]."""
         return self.bounds[1] - self.bounds[0] if self.bounds else 1.0
+
+    @property
+    def range(self) -> tuple[float, float]:
+        if self.bounds is None:
+            raise InputError("This method draws values from the valid range; give bounds.")
+        return self.bounds
 
     @property
     def level(self) -> float:

@@ -1,0 +1,110 @@
+"""Square Attack: Andriushchenko, Croce, Flammarion and Hein, ECCV 2020."""
+
+import math
+from bisect import bisect_left
+
+import torch
+from torch import Tensor
+
+from yoao.attacks.ascent import budget
+from yoao.attacks.queries import Queries
+from yoao.core.norms import L2, TINY, unit
+from yoao.core.problem import Problem
+
+HALVINGS = 10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000  # of the window, in 10,000 queries
+
+
+def square(problem: Problem, *, steps: int = 5000, first_share: float = 0.8) -> Tensor:
+    """Redraw one square window at a time, and keep the change if it lowers the margin.
+
+    The schedule of window sizes is scaled to `steps`. All rows share each window's place.
+    """
+    _, height, width = problem.probe.image_shape()
+    smooth = isinstance(problem.threat.norm, L2)
+    queries, best = Queries(problem), problem.x
+    margin = torch.full_like(best[:, 0], math.inf)
+    for step in range(steps):
+        live = queries.problem
+        share = first_share / 2 ** bisect_left(HALVINGS, 10_000 * step // steps)
+        side = max(round(math.sqrt(share * height * width)), 1)
+        if step == 0:
+            delta = tiled_bumps(live) if smooth else stripes(live)
+        else:
+            delta = (best - live.x).view(-1, *live.probe.shape)
+            delta = move_mass(live, delta, side) if smooth else redraw_window(live, delta, side)
+        live.count_step()
+        left, points, logits = queries.ask(live.x + delta.flatten(1))
+        new = queries.problem.goal.margin(logits)
+        better = new < margin[left]
+        best, margin = points.where(better[:, None], best[left]), new.where(better, margin[left])
+        if not len(left):
+            break
+    return queries.result(best)
+
+
+def signs(problem: Problem, *shape: int) -> Tensor:
+    return 2 * problem.uniform(*shape).round() - 1
+
+
+def window(problem: Problem, side: int) -> tuple[slice, ...]:
+    corner = (int(torch.randint(length - side + 1, ())) for length in problem.probe.shape[1:])
+    return slice(None), slice(None), *(slice(start, start + side) for start in corner)
+
+
+def stripes(problem: Problem) -> Tensor:
+    channels, height, width = problem.probe.shape
+    return budget(problem) * signs(problem, channels, 1, width).expand(-1, -1, height, -1)
+
+
+def redraw_window(problem: Problem, delta: Tensor, side: int) -> Tensor:
+    place = window(problem, min(side, *delta.shape[2:]))
+    delta[place] = budget(problem) * signs(problem, delta.shape[1], 1, 1)
+    return delta
+
+
+def tiled_bumps(problem: Problem) -> Tensor:
+    channels, height, width = problem.probe.shape
+    side, delta = (
+        max(min(height, width) // 5, 1),
+        torch.zeros_like(problem.x).view(-1, channels, height, width),
+    )
+    for top in range(height % side // 2, height - side + 1, side):
+        for left in range(width % side // 2, width - side + 1, side):
+            tile = bump(side).to(delta) * signs(problem, channels, 1, 1)
+            delta[:, :, top : top + side, left : left + side] = tile
+    return budget(problem) * unit(delta.flatten(1))[0]
+
+
+def move_mass(problem: Problem, delta: Tensor, side: int) -> Tensor:
+    """Empties one window into another, together with any unused budget."""
+
+    def mass(values: Tensor) -> Tensor:
+        return values.square().sum((2, 3), keepdim=True)
+
+    def direction(values: Tensor) -> Tensor:
+        return values / mass(values).sqrt().clamp(min=TINY)
+
+    eps, channels = budget(problem), delta.shape[1]
+    side = min(max(side, 3) | 1, *delta.shape[2:])
+    filled, emptied = window(problem, side), window(problem, side)
+    new = direction(delta[filled]) + bump(side).to(delta) * signs(problem, channels, 1, 1)
+    before = mass(delta)
+    delta[filled] = delta[emptied] = 0
+    unused = (eps**2 - before.sum(1, keepdim=True)).clamp(min=0) / channels
+    delta[filled] = direction(new) * (unused + before - mass(delta)).clamp(min=0).sqrt()
+    return eps * unit(delta.flatten(1))[0]
+
+
+def bump(side: int) -> Tensor:
+    """A square of unit norm, with a peak in one half and a trough in the other."""
+
+    def peak(height: int) -> Tensor:
+        ring = torch.maximum(
+            (torch.arange(height) - height // 2).abs()[:, None],
+            (torch.arange(side) - side // 2).abs(),
+        )
+        heights = (1 / torch.arange(1, side // 2 + 2) ** 2).flip(0).cumsum(0).flip(0)[ring]
+        return heights / heights.norm()
+
+    halves = torch.cat([peak(side // 2), -peak(side - side // 2)])
+    return (halves.T if torch.rand(()) < 0.5 else halves) / halves.norm()
