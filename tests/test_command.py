@@ -11,6 +11,7 @@ from PIL import Image
 from torchvision.transforms.functional import to_tensor
 
 import toys
+import yoao
 from yoao.cli.app import main
 
 SPEC = f"{Path(toys.__file__)}:network"
@@ -25,8 +26,8 @@ def command(tmp_path, monkeypatch, capsys):
     labels[:3] = (labels[:3] + 1) % 5
     np.savez("set.npz", images=(x * 255).round().byte().permute(0, 2, 3, 1), labels=labels)
 
-    def run(*extra, model=SPEC, data="set.npz", out="run"):
-        arguments = ["attack", "--model", model, "--data", data, "--out", out, *extra]
+    def run(*extra, model=SPEC, data="set.npz", out="run", name="attack"):
+        arguments = [name, "--model", model, "--data", data, "--out", out, *extra]
         monkeypatch.setattr(sys, "argv", ["yoao", *arguments])
         with pytest.raises(SystemExit) as exit:
             main()
@@ -47,7 +48,9 @@ def summary(folder="run"):
 
 @pytest.mark.parametrize(("method", "norm"), toys.METHODS_AND_NORMS)
 def test_the_saved_files_bear_out_the_table(command, method, norm):
-    status, printed = command("--method", method, "--norm", norm)
+    status, printed = command(
+        "--method", method, "--norm", norm, *(["--steps", "200"] * (method == "square"))
+    )
     assert status == 0 and "85.0%" in printed
     model, x, found = toys.network(), toys.images(20, grid=True), rows()
     fooled = [row for row in found if row["status"] == "fooled"]
@@ -190,3 +193,70 @@ def test_a_methods_own_options(command):
     command("--method", "deepfool", "--option", "rivals=2", "--option", "exhaustive=True")
     assert all(int(row["backwards"]) == 2 * int(row["steps"]) for row in rows())
     assert command("--option", "rivals", out="other")[0] == 2
+
+
+def table():
+    with Path("run/compare.csv").open() as file:
+        return {line["method"]: line for line in csv.DictReader(file)}
+
+
+def test_compare_gives_each_method_the_figures_of_its_own_run(command):
+    extra = "--methods", "once, fgsm,pgd", "--option", "pgd.eps=2/255", "--steps", "3"
+    status, printed = command(*extra, name="compare")
+    assert status == 0 and all(word in printed for word in ("once", "fgsm", "pgd", "Saved"))
+    command("--method", "pgd", "--eps", "2/255", "--steps", "3", out="alone")
+    line = table()["pgd"]
+    assert (
+        float(line["success_rate"]) == float(line["saved_rate"]) == summary("alone")["success_rate"]
+    )
+    assert (
+        float(line["success_rate_low"])
+        < float(line["success_rate"])
+        < float(line["success_rate_high"])
+    )
+    assert float(line["mean_l2"]) == pytest.approx(summary("alone")["mean_l2"])
+    assert len(rows()) == 60 and all(Path("run", row["image"]).exists() for row in rows())
+    assert Path("run/report.html").read_text().count("<h3>") == 6
+    assert command("--methods", "once", "--overwrite", name="compare")[0] == 0
+    assert [path.name for path in Path("run/methods").iterdir()] == ["once"]
+
+
+def test_compare_shows_what_saving_and_another_model_undo(command):
+    Path("other.py").write_text(
+        "import toys\nmodel = toys.network()\nmodel[-1].bias.data[0] += 0.1"
+    )
+    extra = "--methods", "deepfool,fgsm", "--levels", "none", "--transfer", "other.py:model"
+    assert command(*extra, name="compare")[0] == 0
+    assert (
+        float(table()["deepfool"]["saved_rate"]) < float(table()["deepfool"]["success_rate"]) == 1
+    )
+    other, x = yoao.load_model("other.py:model"), toys.images(20, grid=True)
+    verdicts = [
+        toys.classes(
+            other, (torch.tensor(np.load(Path("run", row["image"])))[None] * 255).round() / 255
+        )
+        != int(row["label"])
+        if row["image"]
+        else False
+        for row in rows()[3:20]
+        if toys.classes(other, x[int(row["id"])][None]) == int(row["label"])
+    ]
+    assert float(table()["deepfool"]["transfer_rate"]) == pytest.approx(
+        float(sum(verdicts)) / len(verdicts)
+    )
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        (["--methods", "once,best"], "no method 'best'"),
+        (["--methods", "once,fgsm", "--norm", "l2"], "fgsm has no norm 'l2'"),
+        (["--methods", "once,fgsm", "--option", "fgsm.eps=0.001"], "under one grey level"),
+        (["--methods", "once", "--option", "steps=2"], "pgd.steps=40"),
+        (["--methods", "once", "--transfer", "two.py:model"], "2 classes, not 5"),
+    ],
+)
+def test_compare_refuses_before_it_starts(command, extra, message):
+    Path("two.py").write_text("import toys\nmodel = toys.linear(classes=2)")
+    status, printed = command(*extra, name="compare")
+    assert status == 2 and message in printed and not Path("run").exists()

@@ -13,8 +13,9 @@ import peers
 import toys
 import yoao
 import zoo
-from yoao.cli.attack import AttackCommand
+from yoao.cli.attack import run_attack
 from yoao.cli.demo import run_demo
+from yoao.cli.options import AttackOptions
 
 pytestmark = pytest.mark.real
 
@@ -53,7 +54,7 @@ def test_data_sets_load_as_published(path, reference):
 
 def test_imagenet_photos_from_the_command(tmp_path):
     spec = "timm:resnet18.tv_in1k"
-    AttackCommand(spec, zoo.data_root() / "imagenet", tmp_path, limit=10).run()
+    run_attack(AttackOptions(model=spec, data=zoo.data_root() / "imagenet", out=tmp_path, limit=10))
     with (tmp_path / "results.csv").open() as file:
         rows = list(csv.DictReader(file))
     model, (images, labels) = zoo.resnet18(), zoo.imagenet(slice(10))

@@ -6,7 +6,8 @@ from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from yoao.cli.attack import AttackCommand
+from yoao.cli.attack import run_attack
+from yoao.cli.options import AttackOptions
 
 MODEL = "timm:resnet18.a1_in1k"
 CREDITS = {
@@ -25,4 +26,6 @@ def run_demo(out: Path | None, overwrite: bool) -> None:
         for name in CREDITS:
             shutil.copy(str(files("skimage") / "data" / name), photos)
         title = f"photos from scikit-image: {credits}"
-        AttackCommand(MODEL, Path(photos), out, overwrite=overwrite, data_title=title).run()
+        run_attack(
+            AttackOptions(model=MODEL, data=Path(photos), out=out, overwrite=overwrite), title
+        )

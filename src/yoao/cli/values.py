@@ -53,11 +53,11 @@ def parse_target(text: str | None, names: Sequence[str], ids: Sequence[str] | No
 def parse_options(pairs: Sequence[str] | None) -> dict[str, Any]:
     options = {}
     for pair in pairs or ():
-        name, _, value = pair.partition("=")
+        name, _, value = pair.lower().partition("=")
         try:
-            options[name.replace("-", "_")] = json.loads(value.lower())
-        except ValueError:
-            raise InputError(f"--option cannot read {pair!r}; write it as rivals=99.") from None
+            options[name.replace("-", "_")] = json.loads(value)
+        except ValueError:  # a word or a fraction
+            options[name.replace("-", "_")] = value
     return options
 
 

@@ -76,7 +76,7 @@ def circumstances(manifest: Mapping[str, Any]) -> list[tuple[str, str]]:
     """What was run, in words."""
     settings = manifest["settings"]
     options = ", ".join(
-        f"{name} {'adaptive' if value is None else value}"
+        f"{name} {'automatic' if value is None else value}"
         for name, value in settings["options"].items()
     )
     budget = "no budget" if settings["eps"] is None else f"budget {settings['eps']:.6g}"

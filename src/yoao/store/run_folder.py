@@ -3,7 +3,7 @@
 import csv
 import json
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,16 @@ from yoao.errors import InputError
 
 FORMAT_VERSION = 1
 MANIFEST = "run.json"
-CONTENTS = "summary.json", "report.html", "results.csv", "images", "originals", MANIFEST
+CONTENTS = (
+    "summary.json",
+    "report.html",
+    "results.csv",
+    "compare.csv",
+    "images",
+    "originals",
+    "methods",
+    MANIFEST,
+)
 TEXT_COLUMNS = "id", "clean_name", "predicted_name"
 # A spreadsheet runs a cell that starts with one of these. The quote is there to be reversible.
 FORMULA_STARTS = "=", "+", "-", "@", "\t", "\r", "'"
@@ -53,7 +62,11 @@ class RunFolder:
             path.unlink(missing_ok=True)
         # Exclusive, so that of two runs that start together only one gets the folder.
         self._write_json(MANIFEST, {"program": "yoao", **manifest}, mode="x")
-        (self.path / "images").mkdir()
+        (self.path / ("methods" if "methods" in manifest else "images")).mkdir()
+
+    def of_method(self, name: str) -> "RunFolder":
+        """One method's own run within a comparison."""
+        return RunFolder(self.path / "methods" / name)
 
     def manifest(self) -> dict[str, Any]:
         return self._read_json(MANIFEST)
@@ -77,6 +90,11 @@ class RunFolder:
                     else cell
                     for column, cell in row.items()
                 )
+
+    def write_table(self, name: str, lines: Sequence[Mapping[str, Any]]) -> None:
+        """For figures alone: nothing here guards users' text."""
+        with (self.path / name).open("w", newline="", encoding="utf-8") as file:
+            csv.writer(file).writerows([lines[0], *(line.values() for line in lines)])
 
     def rows(self) -> Iterator[dict[str, str]]:
         with self._open_table("r") as file:

@@ -1,0 +1,126 @@
+"""The table, plot and page of `yoao compare`."""
+
+import base64
+import io
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
+
+from yoao.report import intervals
+from yoao.report.page import caption, difference_picture, embedded, render
+from yoao.report.summary import circumstances
+from yoao.store.run_folder import RunFolder
+
+
+def figures(name: str, folder: RunFolder, rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """One method's line of compare.csv."""
+    summary, settings = folder.summary(), folder.manifest()["settings"]
+    attacked = [row for row in rows if row["status"] in ("fooled", "not_fooled")]
+
+    def share(column: str) -> intervals.Interval:
+        verdicts = [row[column] for row in rows if row[column] != ""]
+        return intervals.of_share(sum(verdicts), len(verdicts))
+
+    estimates = {
+        "success_rate": intervals.of_share(summary["fooled"], len(attacked)),
+        "saved_rate": share("saved"),
+        **({"transfer_rate": share("transfer")} if "transfer" in rows[0] else {}),
+        "mean_l2": intervals.of_mean([float(row["l2"]) for row in attacked if row["l2"]]),
+        "median_distance": intervals.of_median([float(row["distance"]) for row in attacked]),
+    }
+    line = {"method": name, "norm": settings["norm"], "eps": settings["eps"]}
+    for key, interval in estimates.items():
+        line |= zip((key, f"{key}_low", f"{key}_high"), interval, strict=True)
+    costs = "mean_steps", "mean_forwards", "mean_backwards", "seconds_per_image"
+    return line | {key: summary[key] for key in costs}
+
+
+def cells(line: Mapping[str, Any]) -> dict[str, tuple[str, str]]:
+    """By heading: a value, and the small print under it."""
+
+    def text(key: str, style: str, scale: float = 1) -> str:
+        return "-" if line[key] is None else format(line[key] * scale, style)
+
+    def estimate(key: str, style: str, ends: str, scale: float = 1) -> tuple[str, str]:
+        low, high = (text(f"{key}_{end}", ends, scale) for end in ("low", "high"))
+        return text(key, style), "" if line[f"{key}_low"] is None else f"{low}–{high}"
+
+    def rate(key: str) -> tuple[str, str]:
+        return estimate(key, ".1%", ".0f", 100)
+
+    budget = "" if line["eps"] is None else f" {line['eps']:.3g}"
+    return {
+        "Method": (line["method"], line["norm"] + budget),
+        "Fooled": rate("success_rate"),
+        "Saved": rate("saved_rate"),
+        **({"Transfer": rate("transfer_rate")} if "transfer_rate" in line else {}),
+        "Mean L2": estimate("mean_l2", ".3g", ".3g"),
+        "Steps": (text("mean_steps", ".1f"), ""),
+        "Passes": (f"{text('mean_forwards', '.1f')} F", f"{text('mean_backwards', '.1f')} B"),
+        "ms": (text("seconds_per_image", ".1f", 1000), ""),
+    }
+
+
+def shared_circumstances(manifest: Mapping[str, Any]) -> list[tuple[str, str]]:
+    shared = [pair for pair in circumstances(manifest) if pair[0] not in ("Method", "Threat")]
+    return shared + ([("Transfer to", manifest["transfer"])] if manifest["transfer"] else [])
+
+
+def write_comparison(folder: RunFolder) -> None:
+    manifest, lines = folder.manifest(), folder.summary()["methods"]
+    bounds = manifest["settings"]["bounds"]
+    shown = defaultdict(list)
+    for row in folder.rows():
+        if row["original"]:
+            shown[row["original"]].append(row)
+    examples = []
+    for file, rows in shown.items():
+        original, first = folder.load_image(file, bounds), rows[0]
+        before = caption(first["clean_name"], first["clean_class"], first["clean_confidence"])
+        pictures = [{"title": "original", "image": embedded(original, 160), "text": before}]
+        for row in rows:
+            pictures.append({"title": row["method"], "text": "not fooled"})
+            if row["image"]:
+                image = folder.load_image(row["image"], bounds)
+                after = caption(row["predicted_name"], row["predicted"], row["confidence"])
+                pictures[-1] |= {
+                    "image": embedded(image, 160),
+                    "difference": embedded(difference_picture(original, image)[0], 160),
+                    "text": f"{after}; L2 {float(row['l2']):.3g}",
+                }
+        examples.append({"id": first["id"], "pictures": pictures})
+    table = [cells(line) for line in lines]
+    shared = shared_circumstances(manifest)
+    render(
+        folder,
+        "compare.html",
+        table=table,
+        plot=plot(lines),
+        examples=examples,
+        circumstances=shared,
+    )
+
+
+def plot(lines: Sequence[Mapping[str, Any]]) -> str | None:
+    if not (lines := [line for line in lines if line["mean_l2"]]):
+        return None
+    figure, file = Figure(figsize=(7.5, 4), dpi=130, layout="constrained"), io.BytesIO()
+    axes = figure.subplots()
+    for index, line in enumerate(lines):
+        label = f"{line['method']} ({line['success_rate']:.0%} fooled)"
+        marker = "os^"[index // 10 % 3]  # the colours repeat after ten
+        axes.plot(1000 * line["seconds_per_image"], line["mean_l2"], marker, label=label)
+    axes.set(
+        xscale="log", yscale="log", xlabel="milliseconds per image", ylabel="mean L2 of successes"
+    )
+    for axis in axes.xaxis, axes.yaxis:
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axis.set_major_formatter("{x:g}")
+        axis.set_minor_formatter("")
+    axes.grid(alpha=0.3, which="both")
+    figure.legend(loc="outside right upper", frameon=False, fontsize="small")
+    figure.savefig(file, format="png")
+    return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
