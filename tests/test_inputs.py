@@ -250,3 +250,8 @@ def test_the_seed_decides_a_random_method(method):
     model, x = toys.linear(), toys.images()
     a, b, c = (yoao.attack(model, x, method=method, seed=seed).adversarial for seed in (1, 1, 2))
     assert torch.equal(a, b) and not torch.equal(a, c)
+
+
+def test_a_model_built_in_inference_mode_is_named():
+    with torch.inference_mode(), pytest.raises(yoao.InputError, match="outside that block"):
+        yoao.attack(toys.linear(), toys.images())

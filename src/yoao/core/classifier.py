@@ -126,9 +126,14 @@ class Classifier:
             if reorder:  # such as a model that flattens with `view`
                 self._channels_last = False
                 return self._scores(inputs)
+            if "Inference tensors" in str(error):
+                raise InputError(
+                    "The model was built under torch.inference_mode(), so it gives no gradients; "
+                    "build or load it outside that block."
+                ) from error
             raise InputError(
                 f"The model fails on a batch of shape {tuple(inputs.shape)} ({brief(error)}); "
-                "check that the inputs have the channels and size it expects, channels first."
+                "check that the inputs are (batch, channels, ...) at the size that it expects."
             ) from error
         return find_scores(output, len(inputs))
 
