@@ -255,3 +255,9 @@ def test_the_seed_decides_a_random_method(method):
 def test_a_model_built_in_inference_mode_is_named():
     with torch.inference_mode(), pytest.raises(yoao.InputError, match="outside that block"):
         yoao.attack(toys.linear(), toys.images())
+
+
+def test_a_budget_of_the_whole_range_is_questioned_once():
+    with pytest.warns(yoao.AttackWarning, match="write 1/255") as notes:
+        yoao.attack(toys.linear(), toys.images(), norm="linf", eps=1)
+    assert len(notes) == 1

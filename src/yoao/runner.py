@@ -45,7 +45,9 @@ class Runner:
 
     def notes(self) -> list[str]:
         """What the reader of this run's figures has to know."""
-        notes, tally = [*self.settings.notes, *self.classifier.notes], self._tally
+        notes, tally = list(self.classifier.notes), self._tally
+        if warning := self.settings.budget_warning():
+            notes.append(warning)
         if near_chance(tally["right"], tally["labelled"], self.classes):
             notes.append(
                 f"The model gets only {tally['right']} of {tally['labelled']} clean inputs right; "

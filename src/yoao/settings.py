@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import partial
 from inspect import Parameter
@@ -41,7 +41,6 @@ class Settings:
     seed: int = 0
     cache: str | os.PathLike[str] | None = None
     cache_gb: float = 2.0
-    notes: list[str] = field(default_factory=list)
 
     @classmethod
     def resolve(
@@ -62,7 +61,7 @@ class Settings:
             options = checked_options(name, chosen.options, options)
         settings = cls(name, chosen, NORMS[norm], None, options, **others)
         if eps is None and (usual := chosen.norms[norm]):
-            eps = usual * (settings.bounds[1] - settings.bounds[0] if settings.bounds else 1)
+            eps = usual * settings.span
         return replace(settings, eps=None if eps is None else parse_length("eps", eps))
 
     def __post_init__(self) -> None:
@@ -86,7 +85,8 @@ class Settings:
             check_whole("levels", self.levels, least=2)
             if self.bounds is None:
                 raise InputError("A grid needs a range; give bounds, or set levels=None.")
-        self._check_budget()
+        if (self.eps or 0) > self.span and (message := self.budget_warning()):
+            raise InputError(message)
 
     def _check_confidence(self, confidence: float) -> None:
         if not 0 <= confidence < 1:
@@ -96,18 +96,20 @@ class Settings:
         if not self.method.confident:
             raise InputError(f"{self.name} has no floor on confidence; use once or tight.")
 
-    def _check_budget(self) -> None:
+    def budget_warning(self) -> str | None:
+        """For a Linf budget that reaches the whole range, which is likely meant in grey levels."""
         if self.eps is None or self.bounds is None or self.norm.name != "linf":
-            return
-        span = self.bounds[1] - self.bounds[0]
-        if self.eps >= span:
-            message = (
-                f"A linf budget of {self.eps:g} covers every input in {tuple(self.bounds)}; "
-                f"for {self.eps:g} grey levels, write {self.eps * span:g}/255."
-            )
-            if self.eps > span:
-                raise InputError(message)
-            self.notes.append(message)
+            return None
+        if self.eps < self.span:
+            return None
+        return (
+            f"A linf budget of {self.eps:g} covers every input in {tuple(self.bounds)}; "
+            f"for {self.eps:g} grey levels, write {self.eps * self.span:g}/255."
+        )
+
+    @property
+    def span(self) -> float:
+        return self.bounds[1] - self.bounds[0] if self.bounds else 1
 
 
 def find_method(method: str | AttackFunction) -> tuple[str, Method]:

@@ -60,9 +60,8 @@ class Ray:
         guess = self._first_guess(gain * (1 + tolerance / 2)) if guess is None else guess
         return self._solve(Ray.gain, gain, guess, tolerance)
 
-    def go(self, distance: Tensor, guess: Tensor | None = None, tolerance: float = 0.01) -> Tensor:
+    def go(self, distance: Tensor, guess: Tensor, tolerance: float = 0.01) -> Tensor:
         """The t at `distance` from x, or a little further."""
-        guess = distance / self.threat.norm.size(self.speed * self.sign) if guess is None else guess
         return self._solve(Ray.length, distance, guess, tolerance)[0]
 
     def _solve(
