@@ -9,7 +9,8 @@ from torch import Tensor
 from yoao.core.classifier import spread
 from yoao.core.goals import Goal
 from yoao.core.probe import Passes, Probe
-from yoao.core.problem import Opening, Problem, Verdicts, where
+from yoao.core.problem import Opening, Problem, Verdicts
+from yoao.core.rows import where
 from yoao.core.samples import as_classes, as_tensor
 from yoao.core.threat import GRID_TOLERANCE, Threat
 from yoao.errors import InputError

@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from yoao.core.classifier import Classifier, Model
 from yoao.core.heap import reusing_freed_memory
 from yoao.core.probe import Cost, Probe
-from yoao.core.problem import Problem, where
+from yoao.core.problem import Problem
 from yoao.core.result import Result
+from yoao.core.rows import where
 from yoao.core.samples import Samples
 from yoao.core.threat import Threat
 from yoao.core.verify import verify

@@ -10,8 +10,8 @@ from yoao.attacks.ascent import budget
 from yoao.attacks.deepfool import smooth_norm, strongest_rivals
 from yoao.core.goals import Goal, logit
 from yoao.core.norms import L1, TINY, Linf
-from yoao.core.problem import Problem, where
-from yoao.core.rows import Rows
+from yoao.core.problem import Problem
+from yoao.core.rows import Rows, where
 from yoao.core.threat import Threat
 
 

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from yoao.attacks.deepfool import smooth_norm
 from yoao.core.goals import Goal
-from yoao.core.problem import Opening, Problem, where
+from yoao.core.problem import Opening, Problem
+from yoao.core.rows import where
 
 LOSS_GRADIENT = Opening("cross-entropy", Goal.cross_entropy)
 # From some rows and their gradients: the step to take.

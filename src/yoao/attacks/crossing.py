@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from yoao.core.problem import Problem, where
+from yoao.core.problem import Problem
 from yoao.core.ray import Ray
-from yoao.core.rows import Rows
+from yoao.core.rows import Rows, where
 
 GROWTH = 3.0  # the most that a trial may gain over the last, until the crossing is bracketed
 

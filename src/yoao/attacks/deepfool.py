@@ -7,7 +7,8 @@ from torch import Tensor
 
 from yoao.core.goals import logit, without
 from yoao.core.norms import TINY, SmoothNorm
-from yoao.core.problem import Problem, unsolved, where
+from yoao.core.problem import Problem, unsolved
+from yoao.core.rows import where
 
 RIVALS_AT_ONCE = 16  # bounds the memory that their gradients take
 # From some rows, their problem, points and logits: one class gap f and its gradient w.

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from yoao.attacks.crossing import find_crossing
 from yoao.core.norms import L0, L1, TINY, dot, unit
-from yoao.core.problem import Problem, where
+from yoao.core.problem import Problem
 from yoao.core.ray import Ray
-from yoao.core.rows import Rows
+from yoao.core.rows import Rows, where
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,9 @@ from torch import Tensor
 
 from yoao.attacks.crossing import find_crossing
 from yoao.core.goals import Goal
-from yoao.core.problem import Opening, Problem, where
+from yoao.core.problem import Opening, Problem
 from yoao.core.ray import Ray
+from yoao.core.rows import where
 
 MARGIN_GRADIENT = Opening("margin", Goal.margin, smoothing=1.0)
 

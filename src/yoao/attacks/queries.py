@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from yoao.core.problem import Problem
+from yoao.core.rows import where
 
 
 class Queries:
@@ -17,7 +18,7 @@ class Queries:
         logits = self.problem.judge(points)
         fooled = self.problem.goal.reached(logits)
         self.points[self.rows[fooled]] = points[fooled]
-        left = (~fooled).nonzero()[:, 0]
+        left = where(~fooled)
         self.problem, self.rows = self.problem[left], self.rows[left]
         return left, points[left], logits[left]
 

@@ -7,7 +7,8 @@ from torch import Tensor
 from yoao.attacks.deepfool import choose_plane, step_to_planes
 from yoao.core.goals import without
 from yoao.core.norms import TINY, dot
-from yoao.core.problem import Problem, unsolved, where
+from yoao.core.problem import Problem, unsolved
+from yoao.core.rows import where
 
 
 def superdeepfool(

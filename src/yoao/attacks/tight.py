@@ -11,8 +11,9 @@ from torch import Tensor
 from yoao.attacks.descent import Best, State, advance, begin, finish, look, scale, schedule
 from yoao.attacks.once import once
 from yoao.core.norms import L0, L2, dot, unit
-from yoao.core.problem import Problem, where
+from yoao.core.problem import Problem
 from yoao.core.ray import Ray
+from yoao.core.rows import where
 
 USUAL_STEPS = {"l2": 8, "linf": 20, "l1": 50, "l0": 100}
 RESCUE_STEPS = 40

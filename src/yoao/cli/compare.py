@@ -31,7 +31,7 @@ def run_compare(options: CompareOptions) -> None:
     job = Job(options)
     judges = {"saved": Classifier(job.model, every[0].normalize, torch.device("cpu"))}
     if options.transfer:
-        judges["transfer"] = second_model(job, options.transfer, every[0])
+        judges["transfer"] = second_model(job, options.transfer, judges["saved"], every[0])
     # One input meets any fault before the folder is taken, and warms each method up.
     for settings in every:
         first = replace(job.data, ids=job.data.ids[:1])
@@ -86,11 +86,10 @@ def all_settings(options: CompareOptions) -> list[Settings]:
     return [resolve(name) for name in names]
 
 
-def second_model(job: Job, spec: str, settings: Settings) -> Classifier:
+def second_model(job: Job, spec: str, first: Classifier, settings: Settings) -> Classifier:
     model = job.load(spec)
     normalize = None if hasattr(model, "normalization") else settings.normalize
     second = Classifier(model, normalize, torch.device("cpu"))
-    first = Classifier(job.model, settings.normalize, torch.device("cpu"))
     image = job.data.read(slice(1)).inputs.nan_to_num(0)
     ours, theirs = (logits_of(judge, image, settings).shape[1] for judge in (first, second))
     if ours != theirs:

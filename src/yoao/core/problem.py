@@ -10,6 +10,7 @@ from torch import Tensor
 from yoao.core.classifier import spread
 from yoao.core.goals import Goal, logit
 from yoao.core.probe import Probe
+from yoao.core.rows import where
 from yoao.core.threat import Threat
 
 Loss = Callable[[Goal, Tensor], Tensor]  # from a goal and its rows' logits
@@ -140,10 +141,6 @@ class Problem:
     def surely_reached(self, logits: Tensor) -> Tensor:
         """For logits from the tuned view: would the caller's own model agree?"""
         return self.goal.margin(logits) + self.probe.doubt * spread(self.clean) < 0
-
-
-def where(condition: Tensor) -> Tensor:
-    return condition.nonzero()[:, 0]
 
 
 def unsolved(

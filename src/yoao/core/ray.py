@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from yoao.core.norms import TINY, dot
+from yoao.core.rows import where
 from yoao.core.threat import Threat
 
 
@@ -100,7 +101,7 @@ class Ray:
             midpoint = (low.sqrt() * high.sqrt()).where(low > 0, high / 2)
             last_t, last, t = t, got, proposal.where(inside | high.isinf(), midpoint)
             if 2 * remaining <= len(busy):
-                left = busy.nonzero()[:, 0]
+                left = where(busy)
                 state = rows, wanted, low, high, last_t, last, t, busy
                 rows, wanted, low, high, last_t, last, t, busy = (values[left] for values in state)
                 ray = ray[left]

@@ -1,8 +1,13 @@
-"""Records that hold one entry per row, so that an attack can drop finished rows in one line."""
+"""Selecting rows, so that an attack can drop the finished ones in one line."""
 
 from typing import Self
 
 from torch import Tensor
+
+
+def where(condition: Tensor) -> Tensor:
+    """The indices of the rows for which `condition` holds."""
+    return condition.nonzero()[:, 0]
 
 
 class Rows:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from yoao.core.norms import L0, Linf, Norm, SmoothNorm
+from yoao.core.rows import where
 from yoao.errors import InputError
 
 # Single-precision error that a value may carry and still count as on the grid, in levels.
@@ -80,7 +81,7 @@ class Threat:
         points = self._make_valid(points)
         if self.eps is None:
             return points
-        over = (~self._within_budget(points)).nonzero()[:, 0]
+        over = where(~self._within_budget(points))
         if len(over):
             points = points.index_copy(0, over, self[over]._shrink(points[over], self.eps))
         return points

@@ -6,8 +6,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from yoao.core.problem import Problem, where
+from yoao.core.problem import Problem
 from yoao.core.result import Result, Status
+from yoao.core.rows import where
 
 STATUSES: tuple[Status, ...] = "not_fooled", "fooled", "already_wrong", "invalid"
 

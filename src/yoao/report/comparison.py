@@ -1,6 +1,5 @@
 """The table, plot and page of `yoao compare`."""
 
-import base64
 import io
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -10,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
 from yoao.report import intervals
-from yoao.report.page import caption, difference_picture, embedded, render
+from yoao.report.page import caption, data_url, difference_picture, embedded, render
 from yoao.report.summary import circumstances
 from yoao.store.run_folder import RunFolder
 
@@ -123,4 +122,4 @@ def plot(lines: Sequence[Mapping[str, Any]]) -> str | None:
     axes.grid(alpha=0.3, which="both")
     figure.legend(loc="outside right upper", frameon=False, fontsize="small")
     figure.savefig(file, format="png")
-    return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+    return data_url(file)

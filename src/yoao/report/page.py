@@ -67,4 +67,8 @@ def embedded(image: Tensor, longest: int = 384) -> str:
     picture, file = to_picture(image), io.BytesIO()
     picture.thumbnail((longest, longest))
     picture.save(file, "PNG", compress_level=3)
+    return data_url(file)
+
+
+def data_url(file: io.BytesIO) -> str:
     return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
