@@ -260,3 +260,13 @@ def test_compare_refuses_before_it_starts(command, extra, message):
     Path("two.py").write_text("import toys\nmodel = toys.linear(classes=2)")
     status, printed = command(*extra, name="compare")
     assert status == 2 and message in printed and not Path("run").exists()
+
+
+def test_compare_holds_a_saved_example_to_the_floor_on_confidence(command):
+    extra = "--methods", "tight", "--levels", "none", "--confidence", "0.4"
+    assert command(*extra, name="compare")[0] == 0
+    fooled = [row for row in rows() if row["status"] == "fooled"]
+    examples = torch.tensor(np.stack([np.load(Path("run", row["image"])) for row in fooled]))
+    confident = toys.network()((examples * 255).round() / 255).softmax(1).amax(1) > 0.4
+    assert not confident.all()
+    assert [row["saved"] == "1" for row in fooled] == confident.tolist()

@@ -122,7 +122,9 @@ def rechecked(
         targets = None if job.target is None else torch.full_like(labels, job.target)
         attacked = torch.tensor([row["status"] in ("fooled", "not_fooled") for row in rows])
         for name, judge in judges.items():
-            fooled = Goal(labels, targets).reached(logits_of(judge, saved, settings))
+            # The floor on confidence is a demand on the attacked model alone.
+            goal = Goal(labels, targets, settings.confidence if name == "saved" else None)
+            fooled = goal.reached(logits_of(judge, saved, settings))
             counts = attacked.clone()
             if name == "transfer":
                 counts &= logits_of(judge, clean, settings).argmax(1) == labels
