@@ -70,6 +70,14 @@ def autoattack_apgd(**options):
     return run
 
 
+def autoattack(model, images, labels, norm, eps, batch_size=250):
+    """The standard version."""
+    from pyautoattack import AutoAttack
+
+    attack = AutoAttack(model, norm=norm.capitalize(), eps=eps, seed=0, device=images.device)
+    return attack.run_standard_evaluation(images, labels, batch_size=batch_size)[0]
+
+
 PEERS = {
     **{f"torchattacks {name}": torchattacks(name) for name in TABLE_1.values()},
     "adv-lib PGD": adv_lib("pgd_linf", ε=8 / 255, steps=10, absolute_step_size=2 / 255),

@@ -144,6 +144,22 @@ def mnist_trades():
     return trained(network, "mnist_trades")
 
 
+def two_convolutions(channels, features):
+    return nn.Sequential(
+        nn.Conv2d(channels, 16, 4, 2, 1), nn.ReLU(), nn.Conv2d(16, 32, 4, 2, 1), nn.ReLU(),
+        nn.Flatten(), nn.Linear(features, 100), nn.ReLU(), nn.Linear(100, 10),
+    )  # fmt: skip
+
+
+def mnist_fast_fgsm():
+    return trained(two_convolutions(1, 1568), "mnist_fast_fgsm")
+
+
+def cifar_convex_l2():
+    statistics = IMAGENET_STATISTICS[0], (0.225,) * 3
+    return trained(two_convolutions(3, 2048), "cifar10_convex_l2", statistics)
+
+
 def imagenet_model(name):
     network = timm.create_model(name, pretrained=True)
     return nn.Sequential(Standardize(*IMAGENET_STATISTICS), network).eval()
@@ -187,7 +203,8 @@ def imagenet(rows):
 
 TEST_SETS = {
     resnet20: cifar10, resnet56: cifar10, resnet4b: cifar10, cifar_lenet: cifar10,
-    mnist_lenet: mnist, mnist_trades: mnist, resnet18: imagenet, vgg16: imagenet,
+    mnist_lenet: mnist, mnist_trades: mnist, mnist_fast_fgsm: mnist, cifar_convex_l2: cifar10,
+    resnet18: imagenet, vgg16: imagenet,
 }  # fmt: skip
 
 

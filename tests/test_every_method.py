@@ -165,9 +165,9 @@ def test_a_dead_gradient_is_named_or_not_needed(attack, method):
     if not METHODS[method].gradients:
         assert attack(lambda x: model(torch.tensor(x.tolist())), toys.images(90)).success.any()
         return
-    with pytest.warns(yoao.AttackWarning, match="zero or non-finite gradient"):
-        result = attack(lambda x: model((x * 255).round() / 255), toys.images(grid=True), steps=3)
-    assert result.adversarial.isfinite().all()
+    with pytest.warns(yoao.AttackWarning, match="BPDA"):
+        result = attack(lambda x: model((x * 255).round() / 255), toys.images(grid=True), steps=20)
+    assert result.success.all()
     assert torch.equal(result.success, toys.classes(model, result.adversarial) != result.label)
 
 

@@ -51,7 +51,7 @@ def standardized(x):
         ({"bounds": None, "levels": 256}, "needs a range"),
         ({"precision": "half"}, "precision"),
         ({"model": "timm:resnet18"}, "load_model"),
-        ({"model": lambda x: toys.linear()(x.detach())}, "no gradient"),
+        ({"model": torch.no_grad()(toys.linear())}, "no gradient"),
         ({"model": lambda x: x.flatten(1)[:, :1]}, "two logits"),
         ({"model": lambda x: (x.flatten(1), x.flatten(1))}, "one tensor of logits"),
     ],

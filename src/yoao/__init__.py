@@ -6,16 +6,28 @@ from typing import TYPE_CHECKING, Any
 from yoao.errors import AttackWarning, InputError
 
 if TYPE_CHECKING:
-    from yoao.api import attack
+    from yoao.api import attack, evaluate
     from yoao.core.result import Result
     from yoao.data.load import load_data
+    from yoao.evaluation.verdict import Evaluation
     from yoao.models.load import load_model
 
-__all__ = ["AttackWarning", "InputError", "Result", "attack", "load_data", "load_model"]
+__all__ = [
+    "AttackWarning",
+    "Evaluation",
+    "InputError",
+    "Result",
+    "attack",
+    "evaluate",
+    "load_data",
+    "load_model",
+]
 
 # Imported on first use, so that `yoao --help` does not wait for torch.
 _HOMES = {
     "attack": "yoao.api",
+    "evaluate": "yoao.api",
+    "Evaluation": "yoao.evaluation.verdict",
     "Result": "yoao.core.result",
     "load_data": "yoao.data.load",
     "load_model": "yoao.models.load",

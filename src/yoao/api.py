@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from torch import Tensor
@@ -10,10 +10,13 @@ from torch import Tensor
 from yoao.attacks.custom import AttackFunction
 from yoao.core.classifier import Model, Normalize
 from yoao.core.result import Result
-from yoao.core.samples import Samples
 from yoao.errors import AttackWarning
+from yoao.evaluation.evaluator import Evaluator
+from yoao.evaluation.plan import Plan
+from yoao.evaluation.verdict import Evaluation, judge
+from yoao.findings import Findings
 from yoao.progress import progress_bar
-from yoao.runner import Runner
+from yoao.runner import Outcome, Runner
 from yoao.settings import Levels, Settings
 
 
@@ -37,6 +40,7 @@ def attack(
     seed: int = 0,
     cache: str | os.PathLike[str] | None = None,
     cache_gb: float = 2.0,
+    substitute: Model | None = None,
     progress: bool | None = None,
     **options: Any,
 ) -> Result:
@@ -64,6 +68,7 @@ def attack(
         seed: For any random numbers that the method or the model draws.
         cache: A folder that keeps clean passes and first gradients for later runs.
         cache_gb: The most that the cache may hold.
+        substitute: A differentiable stand-in for the model, which gives the gradients.
         progress: Whether to show a bar. The default is to show it in a terminal or notebook.
         **options: The method's own options, listed in docs/methods.md.
 
@@ -73,17 +78,83 @@ def attack(
     settings = Settings.resolve(
         method, norm, eps, steps, options, targets=targets, confidence=confidence, levels=levels,
         bounds=bounds, normalize=normalize, mask=mask, precision=precision, batch_size=batch_size,
-        seed=seed, cache=cache, cache_gb=cache_gb,
+        seed=seed, cache=cache, cache_gb=cache_gb, substitute=substitute,
     )  # fmt: skip
-    runner = Runner(model, images, labels, settings)
-    results: list[Result] = []
-    with progress_bar(settings.name, runner.count, progress) as advance:
+    result, findings = collected(Runner(model, images, labels, settings), progress)
+    for note in findings.warnings():
+        warnings.warn(note, AttackWarning, stacklevel=2)
+    return result
 
-        def collect(samples: Samples, result: Result) -> None:
-            results.append(result)
-            advance(len(samples))
+
+def evaluate(
+    model: Model,
+    images: Any,
+    labels: Any = None,
+    *,
+    norm: str = "linf",
+    eps: float | str | Sequence[float | str] | None = None,
+    effort: float = 1,
+    expected_accuracy: float | None = None,
+    fail_under: float | None = None,
+    substitute: Model | None = None,
+    levels: Levels = None,
+    bounds: tuple[float, float] | None = (0, 1),
+    normalize: Normalize | None = None,
+    mask: Tensor | None = None,
+    precision: Literal["auto", "full"] = "auto",
+    batch_size: int | None = None,
+    seed: int = 0,
+    progress: bool | None = None,
+) -> Evaluation:
+    """Measure the share of the inputs that hold within a budget, and check that figure.
+
+    The arguments that are not listed here are those of `attack`.
+
+    Args:
+        norm: "linf", "l2" or "l1".
+        eps: A budget, or several. With none, the whole curve of accuracy against distance.
+        effort: Roughly a factor on the time spent on the survivors.
+        expected_accuracy: The clean accuracy that the model should have, as a check on the data.
+        fail_under: The robust accuracy that `passed` asks for.
+        substitute: A differentiable stand-in, or an undefended twin, whose gradients are tried too.
+        levels: None is continuous, as in the literature. 256 allows only 8-bit examples.
+
+    Raises:
+        InputError: The model, data or settings cannot be used. The message names the remedy.
+    """
+    plan = Plan.resolve(
+        norm, eps, effort, expected_accuracy, fail_under, substitute=substitute, levels=levels,
+        bounds=bounds, normalize=normalize, mask=mask, precision=precision, batch_size=batch_size,
+        seed=seed,
+    )  # fmt: skip
+    rows: list[dict[str, str]] = []
+
+    def keep_rows(outcome: Outcome) -> None:
+        places = range(outcome.samples.start, outcome.samples.places.stop)
+        rows.extend(outcome.rows([str(place) for place in places], ()))
+
+    result, findings = collected(Evaluator(model, images, labels, plan), progress, keep_rows)
+    report = Evaluation.of(
+        judge(rows, findings, plan.budgets, expected_accuracy, fail_under), result
+    )
+    # The checks tell of the rest.
+    for note in [report.verdict] * (not report.reliable) + findings.of_inputs():
+        warnings.warn(note, AttackWarning, stacklevel=2)
+    return report
+
+
+def collected(
+    runner: Runner, progress: bool | None, inspect: Callable[[Outcome], None] | None = None
+) -> tuple[Result, Findings]:
+    results, findings = [], []
+    with progress_bar(runner.settings.name, runner.count, progress) as advance:
+
+        def collect(outcome: Outcome) -> None:
+            results.append(outcome.result)
+            findings.append(outcome.findings)
+            if inspect:
+                inspect(outcome)
+            advance(len(outcome.samples))
 
         runner.run(collect)
-    for note in runner.notes():
-        warnings.warn(note, AttackWarning, stacklevel=2)
-    return Result.joined(results)
+    return Result.joined(results), Findings.joined(findings)

@@ -5,6 +5,10 @@ class InputError(ValueError):
     """The caller's model, data or settings cannot be used; the message names the remedy."""
 
 
+class NoGradientError(InputError):
+    """The model cannot be differentiated, not even through a substitute backward pass."""
+
+
 class AttackWarning(UserWarning):
     """The run finished, but its figures may not mean what they seem to."""
 

@@ -6,8 +6,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from yoao.core.classifier import spread
+from yoao.core.classifier import VOTES
 from yoao.core.goals import Goal
+from yoao.core.outputs import spread
 from yoao.core.probe import Passes, Probe
 from yoao.core.problem import Opening, Problem, Verdicts
 from yoao.core.rows import where
@@ -138,5 +139,12 @@ def pose(
     else:
         clean, _ = probe.remembered("clean", x, unset, lambda r: (probe.logits(x[r], r), x[r, :0]))
     clean[~finite] = torch.nan
-    goal = replace(goal_of(clean), guard=probe.classifier.guard(clean))
+    noise = 0 * clean[:, 0]
+    if probe.classifier.randomised:
+        draws = probe.draws(x, rows, VOTES)
+        clean = clean.where(~finite[:, None], draws.mean(0))
+        # A search sees a noisy mean, and has to end well past the boundary to win the vote.
+        noise = 1.5 * torch.stack([Goal(clean.argmax(1)).margin(z) for z in draws]).std(0)
+    probe.classifier.check_single_score(clean)
+    goal = replace(goal_of(clean), guard=probe.classifier.guard(clean) + noise)
     return Problem(probe, goal, threat, clean, gradient, rows, Verdicts.none(x, clean))

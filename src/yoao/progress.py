@@ -10,7 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 @contextmanager
 def progress_bar(
-    title: str, total: int | None, show: bool | None
+    title: str, total: int | None, show: bool | None, done: int = 0
 ) -> Iterator[Callable[[int], None]]:
     """Yields a function that advances the bar. By default it shows in a terminal or notebook."""
     console = Console(stderr=True)
@@ -21,4 +21,4 @@ def progress_bar(
     with Progress(
         *columns, TimeRemainingColumn(), console=console, refresh_per_second=2, transient=not show
     ) as bar:
-        yield partial(bar.advance, bar.add_task(title, total=total))
+        yield partial(bar.advance, bar.add_task(title, total=total, completed=done))

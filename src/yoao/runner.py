@@ -1,9 +1,10 @@
 """Runs one attack over a stream of inputs, a pool at a time."""
 
 import math
-from collections import Counter
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from copy import copy
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,119 +18,147 @@ from yoao.core.problem import Problem
 from yoao.core.result import Result
 from yoao.core.rows import where
 from yoao.core.samples import Samples
+from yoao.core.seeds import derived_seed, reseed
 from yoao.core.threat import Threat
 from yoao.core.verify import verify
 from yoao.data.imageset import ImageSet
 from yoao.data.stream import count_inputs, pools
 from yoao.errors import InputError
+from yoao.findings import Findings
 from yoao.posing import make_threat, pool_mask, pool_targets, pose
 from yoao.settings import Settings
-from yoao.store.cache import GradientCache, fingerprint
+from yoao.store.cache import GradientCache
+from yoao.store.identity import fingerprint, fixed_input
+from yoao.store.results import rows_of
+
+SET_UP_ROWS = 8
+
+
+@dataclass
+class Outcome:
+    """One pool's results."""
+
+    samples: Samples
+    result: Result
+    findings: Findings
+    columns: dict[str, list[Any]] = field(default_factory=dict)  # more of results.csv
+    saved: Result | None = None  # the examples to save, where they are not `result`'s
+    as_png: list[bool] | None = None  # which of those are 8-bit, if only some are
+
+    def rows(self, ids: Sequence[str], class_names: Sequence[str]) -> list[dict[str, str]]:
+        result, samples = self.saved or self.result, self.samples
+        labelled = samples.labels is not None
+        return list(rows_of(result, samples.inputs, ids, class_names, labelled, self.columns))
 
 
 class Runner:
+    """A pool's results depend on its own inputs and place alone, so any process can take it."""
+
     def __init__(self, model: Model, data: Any, labels: Any, settings: Settings) -> None:
-        self.settings, self.count = settings, count_inputs(data)
+        self.data, self.labels, self.settings = data, labels, settings
+        self.count = count_inputs(data)
         device = data.device if isinstance(data, Tensor) else torch.device("cpu")
         self.classifier = Classifier(model, settings.normalize, device)
+        self.substitute = None
+        if settings.substitute is not None:
+            self.substitute = self.classifier.alongside(settings.substitute)
+        self.fixed_pool_size: int | None = None
         self.probe: Probe | None = None
-        self.classes = 0
-        self._pools = pools(data, labels, self._pool_size)
-        self._unreadable = data.unreadable if isinstance(data, ImageSet) else {}
-        self._tally: Counter[str] = Counter()
 
-    def run(self, receive: Callable[[Samples, Result], None]) -> None:
-        """Hands each pool and its result to `receive`, in order. Nothing is kept here."""
-        with self.classifier.borrowed(self.settings.seed), reusing_freed_memory():
-            for samples in self._pools:
-                receive(samples, self._attack(samples).to(samples.inputs.device))
+    def run(self, receive: Callable[[Outcome], None], starts: Iterable[int] | None = None) -> None:
+        """Hands over each pool, or those of an ImageSet that begin at `starts`. None is kept."""
+        stream = pools(self.data, self.labels, self.pool_size, starts)
+        with ExitStack() as stack:
+            for classifier in filter(None, (self.substitute, self.classifier)):
+                stack.enter_context(classifier.borrowed(self.settings.seed))
+            stack.enter_context(reusing_freed_memory())
+            for samples in stream:
+                outcome = self.solve(samples)
+                outcome.result = outcome.result.to(samples.inputs.device)
+                receive(outcome)
 
-    def notes(self) -> list[str]:
-        """What the reader of this run's figures has to know."""
-        notes, tally = list(self.classifier.notes), self._tally
-        if warning := self.settings.budget_warning():
-            notes.append(warning)
-        if near_chance(tally["right"], tally["labelled"], self.classes):
-            notes.append(
-                f"The model gets only {tally['right']} of {tally['labelled']} clean inputs right; "
-                "check that the labels use its class order, and that the inputs are normalised "
-                "exactly once."
-            )
-        for cause, text in {
-            "bad gradient": "had a zero or non-finite gradient, so a failure there is no sign of "
-            "robustness; look for rounding, saturation or a singular step in the model",
-            "not finite": "could not be read, or gave values that are not finite; they are invalid",
-            "is target": "already belong to their target class, and count as invalid",
-        }.items():
-            if tally[cause]:
-                notes.append(f"{tally[cause]} of {tally['inputs']} inputs {text}.")
-        unreadable = sorted(self._unreadable.items())[:10]
-        notes += [f"{name} cannot be read ({cause})." for name, cause in unreadable]
-        return notes
+    def try_one(self) -> None:
+        """Meets any fault of the model or the settings on the first input, and warms them up."""
+        trial = copy(self)
+        trial.data, trial.count = replace(self.data, ids=self.data.ids[:1]), 1
+        trial.settings = replace(self.settings, cache=None)
+        trial.run(lambda outcome: None)
 
-    def _pool_size(self, entries: int) -> int:
+    def pool_size(self, entries: int) -> int:
         """Several batches, so that passes stay full while finished rows leave."""
         budget, most = (2**26, 8192) if self.classifier.device.type == "cuda" else (5 << 20, 512)
         size = min(2 ** int(math.log2(max(budget // entries, 1))), most)
-        return max(size, self.settings.batch_size or 1)
+        return self.fixed_pool_size or max(size, self.settings.batch_size or 1)
 
-    def _attack(self, samples: Samples) -> Result:
-        settings, pool = self.settings, self._pose(samples)
-        right = (pool.clean.argmax(1) == pool.goal.labels) & pool.clean.isfinite().all(1)
-        targets = pool.goal.targets
-        is_target = right & (pool.goal.labels == (-1 if targets is None else targets))
-        attacked = where(right & ~is_target)
+    def solve(self, samples: Samples) -> Outcome:
+        settings, pool = self.settings, self.pose(samples)
+        attacked = attackable(pool)
         problem = pool[attacked]
         if settings.method.norms[settings.norm.name] is None:
             # It searches freely, and the verifier holds it to the budget.
             problem = problem.within(replace(problem.threat, eps=None))
         candidates = settings.method.run(problem, **settings.options) if len(problem) else problem.x
         result = verify(pool, attacked, candidates)
+        return Outcome(samples, result, self.findings(samples, pool, result))
 
+    def findings(self, samples: Samples, pool: Problem, result: Result) -> Findings:
+        cost, attacked = pool.probe.cost, attackable(pool)
         # A loss may go flat once its row is fooled, which is no cause for doubt.
-        cost = pool.probe.cost
         misled = cost.bad_gradient | (cost.zero_gradient & ~result.success)
-        self.classes = pool.clean.shape[1]
-        self._tally.update({
+        readable = result.clean_class >= 0
+        right = int((readable & (result.clean_class == result.label)).sum())
+        counts: dict[str, float] = {
             "inputs": len(samples),
             "labelled": 0 if samples.labels is None else len(samples),
-            "right": int(right.sum()),
-            "is target": int(is_target.sum()),
-            "not finite": result.status.count("invalid") - int(is_target.sum()),
+            "right": right,
+            "is target": right - len(attacked),
+            "not finite": result.status.count("invalid") - (right - len(attacked)),
             "bad gradient": int(misled[attacked].sum()),
-        })  # fmt: skip
-        return result
+        }
+        for offset in -1, 1:
+            shifted = readable & (result.clean_class == result.label + offset)
+            counts[f"right with {offset}"] = int(shifted.sum())
+        notes = [*self.classifier.notes, *filter(None, [self.settings.budget_warning()])]
+        unreadable = {}
+        if isinstance(self.data, ImageSet):
+            causes, ids = self.data.unreadable, self.data.ids[samples.places]
+            unreadable = {name: causes[name] for name in ids if name in causes}
+        return Findings(counts, notes, unreadable, pool.clean.shape[1])
 
-    def _pose(self, samples: Samples) -> Problem:
-        settings, device, shape = self.settings, self.classifier.device, samples.inputs.shape[1:]
+    def pose(self, samples: Samples) -> Problem:
+        settings, device = self.settings, self.classifier.device
+        threat = self._threat(samples)
+        labels, targets = (
+            None if values is None else values.to(device, copy=True)
+            for values in (samples.labels, pool_targets(settings, samples.places, self.count))
+        )
+        cost = Cost.zero(len(samples), device)
+        if self.probe is None:
+            self.probe = Probe(self.classifier, samples.inputs.shape[1:], settings.batch_size)
+            self.probe.substitute = self.substitute
+            # Always on the first inputs, so that a resumed run or another worker is set up alike.
+            head = self._threat(self.data.read(slice(SET_UP_ROWS))) if samples.start else threat
+            self.probe.cost = Cost.zero(len(head.x), device) if samples.start else cost
+            self.set_up(self.probe, head)
+        self.probe.cost = cost
+        reseed(derived_seed(int(settings.seed), samples.start), device)
+        return pose(self.probe, threat, labels, targets, settings)
+
+    def set_up(self, probe: Probe, head: Threat) -> None:
+        settings, count = self.settings, self.count or 100 * len(head.x)
+        x = head.x[:SET_UP_ROWS].nan_to_num(0, 0, 0)
+        probe.prepare(x, count, settings.method.gradients, settings.precision == "auto")
+        if settings.cache is not None:
+            probe.cache = self._open_cache(probe, head, Path(settings.cache).expanduser())
+
+    def _threat(self, samples: Samples) -> Threat:
+        device, shape = self.classifier.device, samples.inputs.shape[1:]
         # Half precision would swallow small steps.
         dtype = torch.promote_types(samples.inputs.dtype, torch.float32)
         x = samples.inputs.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
-        x = x.flatten(1)
-        places = slice(self._tally["inputs"], self._tally["inputs"] + len(x))
-        labels, targets, mask = (
-            None if values is None else values.to(device, copy=True)
-            for values in (
-                samples.labels,
-                pool_targets(settings, places, self.count),
-                pool_mask(settings, shape, places, self.count),
-            )
-        )
-        threat = make_threat(x, mask, settings)
-        first = self.probe is None
-        probe = self.probe = self.probe or Probe(self.classifier, shape, settings.batch_size)
-        probe.cost = Cost.zero(len(x), device)
-        if first:
-            count = self.count or 100 * len(x)
-            probe.prepare(
-                x.nan_to_num(0, 0, 0),
-                count,
-                settings.method.gradients,
-                settings.precision == "auto",
-            )
-            if settings.cache is not None:
-                probe.cache = self._open_cache(probe, threat, Path(settings.cache).expanduser())
-        return pose(probe, threat, labels, targets, settings)
+        mask = pool_mask(self.settings, shape, samples.places, self.count)
+        mask = None if mask is None else mask.to(device, copy=True)
+        return make_threat(x.flatten(1), mask, self.settings)
 
     def _open_cache(self, probe: Probe, threat: Threat, folder: Path) -> GradientCache | None:
         model, x = self.classifier.model, threat.x
@@ -137,21 +166,17 @@ class Runner:
             raise InputError(
                 "The cache cannot tell when a function's weights change; pass a torch.nn.Module."
             )
-        # The answer to a fixed input tells apart models that differ in code, not in weights.
-        pattern = torch.rand(1, x.shape[1], generator=torch.Generator().manual_seed(0)).to(x)
-        low = threat.bounds[0] if threat.bounds else 0
-        answer = probe.logits(low + threat.span * pattern, x.new_zeros(1).long()).tolist()
-        if self.classifier.randomised:
+        pattern = fixed_input(x.shape[1], threat.bounds).to(x)
+        answer = probe.logits(pattern, x.new_zeros(1).long()).tolist()
+        if self.classifier.randomised or self.substitute:
             return None
         half = bool(probe.view and probe.view.half)
         key = fingerprint(model, answer, self.settings.normalize, probe.shape, x.dtype, half)
         return GradientCache(folder, self.settings.cache_gb * 1e9, key)
 
 
-def near_chance(right: int, count: int, classes: int) -> bool:
-    """No better than guessing, or under a fifth where there are many classes."""
-    if count < 8:
-        return False
-    chance = 1 / classes
-    error = math.sqrt(chance * (1 - chance) / count)
-    return right / count <= min(max(chance + 2 * error, 0.2 if classes > 20 else 0), 0.6)
+def attackable(pool: Problem) -> Tensor:
+    """The rows that the model gets right, and that are not in their target class already."""
+    goal = pool.goal
+    right = (pool.clean.argmax(1) == goal.labels) & pool.clean.isfinite().all(1)
+    return where(right if goal.targets is None else right & (goal.labels != goal.targets))

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from yoao.attacks import METHODS, Method, free
 from yoao.attacks.custom import AttackFunction, run_custom
-from yoao.core.classifier import Normalize
+from yoao.core.classifier import Model, Normalize
 from yoao.core.norms import NORMS, Norm
 from yoao.errors import InputError
 
@@ -41,6 +41,7 @@ class Settings:
     seed: int = 0
     cache: str | os.PathLike[str] | None = None
     cache_gb: float = 2.0
+    substitute: Model | None = None
 
     @classmethod
     def resolve(

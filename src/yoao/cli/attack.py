@@ -1,21 +1,40 @@
 """`yoao attack`: from files to a run folder."""
 
-from rich.table import Table
-from rich.text import Text
+from dataclasses import replace
+from typing import Any
 
-from yoao.cli.job import Job, settings_for
-from yoao.cli.options import AttackOptions
-from yoao.cli.terminal import show
+from yoao.cli.job import Job, shared_settings, started
+from yoao.cli.options import AttackOptions, MethodOptions
+from yoao.cli.pools import PoolRun
+from yoao.cli.terminal import figure_table, show
 from yoao.cli.values import parse_options
+from yoao.report.page import write_attack_report
 from yoao.report.summary import circumstances, headline
+from yoao.runner import Runner
+from yoao.settings import Settings
+
+
+def settings_for(method: str, options: MethodOptions, own: dict[str, Any]) -> Settings:
+    return Settings.resolve(
+        method, options.norm, options.eps, options.steps, own, confidence=options.confidence,
+        cache=options.cache, cache_gb=options.cache_gb, **shared_settings(options),
+    )  # fmt: skip
+
+
+def runner_for(job: Job, options: MethodOptions, settings: Settings) -> Runner:
+    substitute = job.load(options.substitute) if options.substitute else None
+    settings = replace(settings, targets=job.class_index(options.targets), substitute=substitute)
+    return Runner(job.model, job.data, None, settings)
 
 
 def run_attack(options: AttackOptions, data_title: str | None = None) -> None:
+    """`data_title` stands in the report in place of the data's path."""
     settings = settings_for(options.method, options, parse_options(options.options))
-    job = Job(options, data_title)
-    job.run(settings, job.folder, lambda manifest: job.folder.start(manifest, options.overwrite))
-
-    manifest, table = job.folder.manifest(), Table.grid(padding=(0, 2))
-    for name, value, explanation in headline(job.folder.summary(), manifest):
-        table.add_row(name, Text(value, style="bold"), Text(explanation, style="dim"))
-    show(job.folder, circumstances(manifest), table)
+    with started(options, "attack") as job:
+        job.data_title = data_title or job.data_title
+        runner, folder = runner_for(job, options, settings), job.folder
+        PoolRun(job, runner, folder).complete(lambda: job.manifest_of(runner), options.overwrite)
+        if job.team.leads:
+            write_attack_report(folder)
+            figures = headline(folder.summary(), folder.manifest())
+            show(folder, circumstances(folder.manifest()), figure_table(figures))

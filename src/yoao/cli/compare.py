@@ -10,14 +10,17 @@ from rich import box
 from rich.table import Table
 from torch import Tensor
 
-from yoao.cli.job import Job, settings_for
+from yoao.cli.attack import runner_for, settings_for
+from yoao.cli.job import Job, started
 from yoao.cli.options import CompareOptions
+from yoao.cli.pools import PoolRun
 from yoao.cli.terminal import show
 from yoao.cli.values import parse_options
 from yoao.core.classifier import Classifier
 from yoao.core.goals import Goal
 from yoao.errors import InputError
 from yoao.report.comparison import cells, figures, shared_circumstances, write_comparison
+from yoao.report.page import write_attack_report
 from yoao.runner import Runner
 from yoao.settings import Settings, find_method
 from yoao.store.run_folder import RunFolder
@@ -28,42 +31,72 @@ ORIGINALS_KEPT = 6  # for the report's pictures
 
 def run_compare(options: CompareOptions) -> None:
     every = all_settings(options)
-    job = Job(options)
-    judges = {"saved": Classifier(job.model, every[0].normalize, torch.device("cpu"))}
-    if options.transfer:
-        judges["transfer"] = second_model(job, options.transfer, judges["saved"], every[0])
-    # One input meets any fault before the folder is taken, and warms each method up.
-    for settings in every:
-        first = replace(job.data, ids=job.data.ids[:1])
-        trial = replace(settings, targets=job.target, cache=None)
-        Runner(job.model, first, None, trial).run(lambda samples, result: None)
+    with started(options, "compare") as job:
+        runners = [runner_for(job, options, settings) for settings in every]
+        judges = {"saved": Classifier(job.model, every[0].normalize, torch.device("cpu"))}
+        if options.transfer:
+            judges["transfer"] = second_model(job, options.transfer, judges["saved"])
+        # One input meets any fault before the folder is taken, and warms each method up.
+        for runner in runners:
+            runner.try_one()
+        manifests = {
+            runner.settings.name: job.manifest_of(runner) | {"command": "attack"}
+            for runner in (runners if job.team.leads else ())
+        }
+        if job.team.leads:
+            job.folder.open(whole_manifest(job, options, manifests, judges), options.overwrite)
+            job.folder.begin()
+        if not job.team.share(lambda: job.folder.finished):
+            for runner in runners:
+                run = PoolRun(job, runner, job.folder.of_method(name := runner.settings.name))
+                run.complete(partial(manifests.__getitem__, name), overwrite=False)
+            if job.team.leads:
+                assemble(job, runners, judges)
+        if job.team.leads:
+            write_comparison(job.folder)
+            print_table(job.folder)
 
-    def start(folder: RunFolder, manifest: dict[str, Any]) -> None:
-        if manifest["settings"]["method"] == every[0].name:
-            names = [settings.name for settings in every]
-            ours = {"command": "compare", "methods": names, "transfer": options.transfer}
-            job.folder.start(manifest | ours, options.overwrite)
-        folder.start(manifest, overwrite=False)
 
-    table = []
+def whole_manifest(
+    job: Job, options: CompareOptions, manifests: dict[str, Any], judges: dict[str, Classifier]
+) -> dict[str, Any]:
+    first = next(iter(manifests.values()))
+    second = {"second model": job.identify(judges["transfer"])} if options.transfer else {}
+    return first | {
+        "command": "compare",
+        "methods": list(manifests),
+        "method_settings": {name: manifest["settings"] for name, manifest in manifests.items()},
+        "transfer": options.transfer,
+        "identity": first["identity"] | second,
+    }
+
+
+def assemble(job: Job, runners: list[Runner], judges: dict[str, Classifier]) -> None:
+    table: list[dict[str, Any]] = []
     notes: dict[str, None] = {}
-    for settings in every:
-        folder = job.folder.of_method(settings.name)
-        job.run(settings, folder, partial(start, folder))
-        rows = list(rechecked(job, folder, judges, settings))
-        job.folder.append_rows(rows)
-        table.append(figures(settings.name, folder, rows))
-        notes |= dict.fromkeys(folder.summary()["notes"])
-    job.folder.write_table("compare.csv", table)
-    shared = {key: folder.summary()[key] for key in ("count", "clean_accuracy")}
-    job.folder.write_summary(shared | {"methods": table, "notes": list(notes)})
-    write_comparison(job.folder)
 
+    def all_rows() -> Iterator[dict[str, Any]]:
+        for runner in runners:
+            folder = job.folder.of_method(runner.settings.name)
+            write_attack_report(folder)
+            yield from (rows := list(rechecked(job, folder, judges, runner.settings)))
+            table.append(figures(runner.settings.name, folder, rows))
+            notes.update(dict.fromkeys(folder.summary()["notes"]))
+
+    job.folder.write_table("results.csv", all_rows())
+    job.folder.write_table("compare.csv", table)
+    first = job.folder.of_method(runners[0].settings.name).summary()
+    shared = {key: first[key] for key in ("count", "clean_accuracy")}
+    job.folder.finish(shared | {"methods": table, "notes": list(notes)})
+
+
+def print_table(folder: RunFolder) -> None:
+    table = folder.summary()["methods"]
     terminal = Table(*cells(table[0]), box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     terminal.caption = "Ranges are 95% intervals. F and B: forward and backward passes per image."
     for method in table:
         terminal.add_row(*("\n".join(filter(None, cell)) for cell in cells(method).values()))
-    show(job.folder, shared_circumstances(job.folder.manifest()), terminal)
+    show(folder, shared_circumstances(folder.manifest()), terminal)
 
 
 def all_settings(options: CompareOptions) -> list[Settings]:
@@ -86,19 +119,17 @@ def all_settings(options: CompareOptions) -> list[Settings]:
     return [resolve(name) for name in names]
 
 
-def second_model(job: Job, spec: str, first: Classifier, settings: Settings) -> Classifier:
-    model = job.load(spec)
-    normalize = None if hasattr(model, "normalization") else settings.normalize
-    second = Classifier(model, normalize, torch.device("cpu"))
+def second_model(job: Job, spec: str, first: Classifier) -> Classifier:
+    second = first.alongside(job.load(spec))
     image = job.data.read(slice(1)).inputs.nan_to_num(0)
-    ours, theirs = (logits_of(judge, image, settings).shape[1] for judge in (first, second))
+    ours, theirs = (logits_of(judge, image).shape[1] for judge in (first, second))
     if ours != theirs:
         raise InputError(f"{spec} has {theirs} classes, not {ours}; both must have the same ones.")
     return second
 
 
-def logits_of(judge: Classifier, images: Tensor, settings: Settings) -> Tensor:
-    with judge.borrowed(settings.seed):
+def logits_of(judge: Classifier, images: Tensor, seed: int = 0) -> Tensor:
+    with judge.borrowed(seed):
         return judge(images.to(judge.device)).cpu()
 
 
@@ -119,15 +150,17 @@ def rechecked(
                 levels = (folder.load_image(row["image"], (low, high)) * 255).round()
                 saved[place] = levels * (high - low) / 255 + low
         labels = torch.tensor([int(row["label"] or 0) for row in rows])
-        targets = None if job.target is None else torch.full_like(labels, job.target)
+        targets = (
+            None if (target := settings.targets) is None else 0 * labels + torch.tensor(target)
+        )
         attacked = torch.tensor([row["status"] in ("fooled", "not_fooled") for row in rows])
         for name, judge in judges.items():
             # The floor on confidence is a demand on the attacked model alone.
             goal = Goal(labels, targets, settings.confidence if name == "saved" else None)
-            fooled = goal.reached(logits_of(judge, saved, settings))
+            fooled = goal.reached(logits_of(judge, saved, settings.seed))
             counts = attacked.clone()
             if name == "transfer":
-                counts &= logits_of(judge, clean, settings).argmax(1) == labels
+                counts &= logits_of(judge, clean, settings.seed).argmax(1) == labels
             for row, counted, success in zip(rows, counts, fooled, strict=True):
                 row[name] = int(success) if counted else ""
         for row, original, was_attacked in zip(rows, clean, attacked, strict=True):
@@ -136,6 +169,5 @@ def rechecked(
             if was_attacked and kept < ORIGINALS_KEPT:
                 kept += 1
                 row["original"] = f"originals/{kept}.png"
-                if not (job.folder.path / row["original"]).exists():
-                    job.folder.save_image(f"originals/{kept}", original, (low, high), png=True)
+                job.folder.save_image(f"originals/{kept}", original, (low, high), png=True)
             yield {"method": settings.name, **row}

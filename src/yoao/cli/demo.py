@@ -1,31 +1,18 @@
-"""`yoao demo`: the main job, on photos that scikit-image ships."""
+"""`yoao demo`: the main job, on a few free photos."""
 
-import shutil
-from importlib.resources import files
 from itertools import count
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from yoao.cli.attack import run_attack
-from yoao.cli.options import AttackOptions
+from yoao.cli.options import AttackOptions, DemoOptions
+from yoao.data.photos import TITLE, sample_photos
 
 MODEL = "timm:resnet18.a1_in1k"
-CREDITS = {
-    "chelsea.png": "Stefan van der Walt, CC0",
-    "coffee.png": "Rachel Michetti, CC0",
-    "rocket.jpg": "SpaceX, public domain",
-}
 
 
-def run_demo(out: Path | None, overwrite: bool) -> None:
-    if out is None:
-        names = (Path("yoao-demo" + (f"-{number}" if number > 1 else "")) for number in count(1))
-        out = next(name for name in names if overwrite or not name.exists())
-    credits = "; ".join(f"{name} ({maker})" for name, maker in CREDITS.items())
-    with TemporaryDirectory() as photos:
-        for name in CREDITS:
-            shutil.copy(str(files("skimage") / "data" / name), photos)
-        title = f"photos from scikit-image: {credits}"
-        run_attack(
-            AttackOptions(model=MODEL, data=Path(photos), out=out, overwrite=overwrite), title
-        )
+def run_demo(options: DemoOptions) -> None:
+    names = (Path("yoao-demo" + (f"-{number}" if number > 1 else "")) for number in count(1))
+    out = options.out or next(name for name in names if options.overwrite or not name.exists())
+    with sample_photos() as photos:
+        attack = AttackOptions(model=MODEL, data=photos, out=out, overwrite=options.overwrite)
+        run_attack(attack, TITLE)

@@ -1,10 +1,11 @@
-"""A command's model and data, and one method's run from them into a folder."""
+"""A command's model and data, and what its run folder says of them."""
 
 import platform
-import time
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import cached_property
 from importlib.metadata import version
 from typing import Any
 
@@ -12,117 +13,111 @@ import torch
 from torch import nn
 
 from yoao.cli import values
-from yoao.cli.options import RunOptions
-from yoao.core.classifier import Model
-from yoao.core.result import Result
-from yoao.core.samples import Samples
+from yoao.cli.options import InputOptions, RunOptions
+from yoao.core.classifier import Classifier, Model
 from yoao.data.load import load_data
 from yoao.errors import InputError
 from yoao.models.load import load_model
-from yoao.progress import progress_bar
-from yoao.report.page import write_attack_report
-from yoao.report.summary import summarize
 from yoao.runner import Runner
-from yoao.settings import Settings
-from yoao.store.results import ResultWriter
+from yoao.store.identity import model_identity, tensor_digest
 from yoao.store.run_folder import RunFolder
+from yoao.team import Team, joined
 
 
-def settings_for(method: str, options: RunOptions, own: dict[str, Any]) -> Settings:
-    return Settings.resolve(
-        method, options.norm, options.eps, options.steps, own,
-        confidence=options.confidence,
-        levels=values.parse_levels(options.levels),
-        bounds=values.parse_bounds(options.bounds),
-        normalize=values.parse_normalize(options.normalize),
-        mask=values.read_mask(options.mask),
-        precision=options.precision,
-        batch_size=options.batch_size,
-        seed=options.seed,
-        cache=options.cache,
-        cache_gb=options.cache_gb,
-    )  # fmt: skip
+def shared_settings(options: RunOptions) -> dict[str, Any]:
+    return {
+        "levels": values.parse_levels(options.levels),
+        "bounds": values.parse_bounds(options.bounds),
+        "normalize": values.parse_normalize(options.normalize),
+        "mask": values.read_mask(options.mask),
+        "precision": options.precision,
+        "batch_size": options.batch_size,
+        "seed": options.seed,
+    }
+
+
+@contextmanager
+def started(options: InputOptions, command: str) -> Iterator["Job"]:
+    """Whatever can be refused without the model is refused before it is fetched."""
+    folder = RunFolder(options.out.expanduser())
+    with joined() as team, ExitStack() as stack:
+        if team.leads:
+            folder.check_usable(command)
+            if folder.holds(options.data.expanduser()):
+                raise InputError(
+                    f"{options.data} is part of the run in {options.out}; choose a new --out."
+                )
+            stack.enter_context(folder.locked())
+        yield Job(options, command, folder, team)
 
 
 class Job:
-    def __init__(self, options: RunOptions, data_title: str | None = None) -> None:
-        """`data_title` stands in the report in place of the data's path."""
-        self.options, self.data_title = options, data_title or str(options.data)
-        # Whatever can be refused without the model is refused before it is fetched.
-        self.folder = RunFolder(options.out.expanduser())
-        self.folder.check_free(options.overwrite)
-        if self.folder.holds(options.data.expanduser()):
-            raise InputError(
-                f"{options.data} is part of the run in {options.out}; choose a new --out."
-            )
+    def __init__(self, options: InputOptions, command: str, folder: RunFolder, team: Team) -> None:
+        self.options, self.command, self.folder, self.team = options, command, folder, team
         self.device = values.parse_device(options.device)
-        self.model = self.load(options.model)
+        self.model = self.load(options.model, options.weights)
         data = load_data(options.data, self.model, size=options.size, limit=options.limit)
         self.data = replace(data, bounds=values.parse_bounds(options.bounds))
-        self.names = getattr(self.model, "class_names", None) or data.class_names or ()
-        ids = getattr(self.model, "class_ids", None)
-        self.target = values.parse_target(options.targets, self.names, ids)
+        self.data_title = str(options.data)
+        names = getattr(self.model, "class_names", None) or data.class_names or ()
+        self.names = [str(name) for name in names]
 
-    def load(self, spec: str) -> Model:
+    def load(self, spec: str, weights: Any = None) -> Model:
         model = load_model(spec)
         return model.to(self.device) if isinstance(model, nn.Module) else model
 
-    def run(
-        self, settings: Settings, folder: RunFolder, start: Callable[[dict[str, Any]], None]
-    ) -> None:
-        """`start` takes the folder, given the manifest. Only a run that has results calls it."""
-        runner = Runner(self.model, self.data, None, replace(settings, targets=self.target))
-        png, manifest = bool(settings.levels), self._manifest(runner)
-        writer = ResultWriter(folder, self.data.ids, self.names, self.data.bounds, png)
-        saving: Future[None] | None = None
-        started = time.perf_counter()
-        with (
-            progress_bar(settings.name, runner.count, self.options.progress) as advance,
-            ThreadPoolExecutor(1) as saver,
-        ):
+    def class_index(self, text: str | None) -> int | None:
+        return values.parse_target(text, self.names, getattr(self.model, "class_ids", None))
 
-            def receive(samples: Samples, result: Result) -> None:
-                """Saves each pool while the next is attacked."""
-                nonlocal saving
-                if saving:
-                    saving.result()
-                else:
-                    start(manifest)
-                saving = saver.submit(writer.write, samples, result)
-                advance(len(samples))
+    def identify(self, classifier: Classifier) -> dict[str, Any]:
+        return model_identity(classifier, self.data.shape, self.data.bounds)
 
-            runner.run(receive)
-            assert saving
-            saving.result()
-        seconds = time.perf_counter() - started
-        summary = summarize(folder.rows(), self.data.labels is not None, seconds)
-        folder.write_summary(summary | {"notes": runner.notes()})
-        write_attack_report(folder)
+    @cached_property
+    def data_digest(self) -> str:
+        return self.data.digest()
 
-    def _manifest(self, runner: Runner) -> dict[str, Any]:
-        settings, device = runner.settings, runner.classifier.device
-        statistics = settings.normalize or runner.classifier.own_normalization
-        plain = "eps", "options", "targets", "confidence", "levels", "bounds", "normalize"
+    def manifest(self, classifier: Classifier, settings: dict[str, Any]) -> dict[str, Any]:
+        statistics = classifier.normalize or classifier.own_normalization
         return {
-            "command": "attack",
+            "command": self.command,
             "model": self.options.model,
+            "weights": self.options.weights and str(self.options.weights),
             "data": self.data_title,
             "limit": self.options.limit,
             "preprocessing": self.data.preprocessing,
             "normalization": "mean {}, deviation {}".format(*statistics)
             if statistics
             else "none declared: the model is given plain pixels",
-            "settings": {
-                "method": settings.name,
-                "norm": settings.norm.name,
-                "mask": self.options.mask and str(self.options.mask),
-                **{n: getattr(settings, n) for n in (*plain, "precision", "batch_size", "seed")},
-            },
-            "device": torch.cuda.get_device_name(device)
-            if device.type == "cuda"
-            else f"{device.type}, {torch.get_num_threads()} threads",
-            "versions": {
-                **{name: version(name) for name in ("yoao", "torch", "timm", "pillow")},
-                "python": platform.python_version(),
-            },
+            "settings": settings,
+            "identity": {"model": self.identify(classifier), "data": self.data_digest},
+            **environment(classifier.device),
         }
+
+    def manifest_of(self, runner: Runner, **more_settings: Any) -> dict[str, Any]:
+        settings, mask = runner.settings, getattr(self.options, "mask", None)
+        plain = "eps", "options", "targets", "confidence", "levels", "bounds", "normalize"
+        described = {
+            "method": settings.name,
+            "norm": settings.norm.name,
+            "mask": mask and str(mask),
+            **{n: getattr(settings, n) for n in (*plain, "precision", "batch_size", "seed")},
+        }
+        manifest = self.manifest(runner.classifier, described | more_settings)
+        if settings.mask is not None:
+            manifest["identity"]["mask"] = tensor_digest(settings.mask)
+        if runner.substitute:
+            manifest["identity"]["substitute"] = self.identify(runner.substitute)
+        return manifest
+
+
+def environment(device: torch.device) -> dict[str, Any]:
+    return {
+        "arguments": sys.argv[1:],
+        "device": torch.cuda.get_device_name(device)
+        if device.type == "cuda"
+        else f"{device.type}, {torch.get_num_threads()} threads",
+        "versions": {
+            **{name: version(name) for name in ("yoao", "torch", "timm", "pillow")},
+            "python": platform.python_version(),
+        },
+    }

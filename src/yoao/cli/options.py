@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 ATTACK, MODEL, ENGINE = "The attack", "Feeding the model", "Running"
 
@@ -15,46 +15,109 @@ def option(text: str, metavar: str | None = None, panel: str | None = None, name
 
 
 Overwrite = Annotated[bool, option("Replace an earlier run in --out.", name="--overwrite")]
+Levels = Annotated[str, option("256 is the 8-bit grid; none is continuous.", "256|none", ATTACK)]
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunOptions:
+class FolderOptions:
+    out: Annotated[Path, option("The run folder. The same command goes on with it.", "DIR")]
+    overwrite: Overwrite = False
+    device: Annotated[str | None, option("By default a GPU, if any.", "cpu|cuda", ENGINE)] = None
+    seed: Annotated[int, option("0 by default.", "N", ENGINE)] = 0
+    progress: Annotated[bool | None, option("By default, in a terminal.", None, ENGINE)] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class InputOptions(FolderOptions):
     model: Annotated[str, option("timm:NAME or FILE.py:FUNCTION.", "SPEC")]
     data: Annotated[Path, option("An image, a folder, class folders, .npz or MNIST.", "PATH")]
-    out: Annotated[Path, option("The run folder to write.", "DIR")]
     limit: Annotated[int | None, option("Take only the first N images.", "N")] = None
-    overwrite: Overwrite = False
 
+    weights: Annotated[Path | None, option("Load these into the model.", "FILE", MODEL)] = None
+    normalize: Annotated[str | None, option("Such as .5,.5,.5:.2,.2,.2", "MEAN:STD", MODEL)] = None
+    bounds: Annotated[str, option("Black and white; 0,1 by default.", "LOW,HIGH", MODEL)] = "0,1"
+    size: Annotated[int | None, option("Resize and crop to N x N.", "N", MODEL)] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions(InputOptions):
+    mask: Annotated[Path | None, option("White where pixels may change.", "IMAGE", ATTACK)] = None
+    levels: Levels = "256"
+    substitute: Annotated[str | None, option("Its gradients stand in.", "SPEC", ATTACK)] = None
+
+    precision: Annotated[str, option("full never uses bfloat16.", "auto|full", ENGINE)] = "auto"
+    batch_size: Annotated[int | None, option("By default, what fits.", "N", ENGINE)] = None
+    workers: Annotated[int, option("Processes, such as one for each GPU.", "N", ENGINE)] = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class MethodOptions(RunOptions):
     norm: Annotated[str | None, option("l2, linf, l1 or l0.", "N", ATTACK)] = None
     eps: Annotated[str | None, option("The budget, such as 0.5 or 8/255.", "E", ATTACK)] = None
     steps: Annotated[int | None, option("The most iterations.", "K", ATTACK)] = None
     targets: Annotated[str | None, option("The class to arrive at.", "INDEX|NAME", ATTACK)] = None
     confidence: Annotated[float | None, option("Its least probability.", "P", ATTACK)] = None
-    mask: Annotated[Path | None, option("White where pixels may change.", "IMAGE", ATTACK)] = None
-    levels: Annotated[str, option("256 saves PNG; none saves .npy.", "256|none", ATTACK)] = "256"
     options: Annotated[
         list[str] | None, option("A method's own option.", "NAME=VALUE", ATTACK, name="--option")
     ] = None
 
-    normalize: Annotated[str | None, option("Such as .5,.5,.5:.2,.2,.2", "MEAN:STD", MODEL)] = None
-    bounds: Annotated[str, option("Black and white; 0,1 by default.", "LOW,HIGH", MODEL)] = "0,1"
-    size: Annotated[int | None, option("Resize and crop to N x N.", "N", MODEL)] = None
-
-    device: Annotated[str | None, option("By default a GPU, if any.", "cpu|cuda", ENGINE)] = None
-    precision: Annotated[str, option("full never uses bfloat16.", "auto|full", ENGINE)] = "auto"
-    batch_size: Annotated[int | None, option("By default, what fits.", "N", ENGINE)] = None
-    seed: Annotated[int, option("0 by default.", "N", ENGINE)] = 0
     cache: Annotated[Path | None, option("Keep first gradients here.", "DIR", ENGINE)] = None
     cache_gb: Annotated[float, option("The cache's size; 2 by default.", "GB", ENGINE)] = 2.0
-    progress: Annotated[bool | None, option("By default, in a terminal.", None, ENGINE)] = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class AttackOptions(RunOptions):
+class AttackOptions(MethodOptions):
+    """Attack a model on some images, and write the examples and a report."""
+
     method: Annotated[str, option("once (the default), tight, pgd and more.", "M")] = "once"
 
 
 @dataclass(frozen=True, kw_only=True)
-class CompareOptions(RunOptions):
+class CompareOptions(MethodOptions):
+    """Run several methods on the same images, and set them side by side."""
+
     methods: Annotated[str, option("Such as once,tight,pgd.", "A,B,C")]
     transfer: Annotated[str | None, option("Also try the examples on this model.", "SPEC")] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateOptions(RunOptions):
+    """Measure the share of the images that hold within a budget, and check that figure."""
+
+    levels: Levels = "none"
+    norm: Annotated[str, option("linf (the default), l2 or l1.", "N")] = "linf"
+    eps: Annotated[
+        list[str] | None, option("Such as 8/255, or 2/255,4/255. Without it, the curve.", "E")
+    ] = None
+    effort: Annotated[float, option("A factor on the time; 1 by default.", "X")] = 1.0
+    expected_accuracy: Annotated[float | None, option("On clean images.", "SHARE")] = None
+    fail_under: Annotated[float | None, option("Exit with 1 below this.", "SHARE")] = None
+    json: Annotated[bool, option("Print summary.json in place of the table.", name="--json")] = (
+        False
+    )
+
+
+@dataclass(frozen=True)
+class ReportOptions:
+    """Rebuild the reports of run folders. Several runs on the same images are also compared."""
+
+    folders: Annotated[list[Path], Argument(metavar="DIR...", show_default=False)]
+    out: Annotated[Path | None, option("For the comparison; else the first DIR.", "FILE")] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReproduceOptions(FolderOptions):
+    """Train the paper's models, and make its Table 1 and Figures 6 to 9."""
+
+    data: Annotated[Path | None, option("Holds the data sets, or will.", "ROOT")] = None
+    model: Annotated[str | None, option("An accurate CIFAR-10 model.", "SPEC")] = None
+    cache: Annotated[Path | None, option("Keep the trained models here.", "DIR", ENGINE)] = None
+    quick: Annotated[bool, option("Narrow models and 100 images.", name="--quick")] = False
+
+
+@dataclass(frozen=True)
+class DemoOptions:
+    """Fool a pretrained ResNet-18 on a few public-domain photos."""
+
+    out: Annotated[Path | None, option("The run folder; yoao-demo by default.", "DIR")] = None
+    overwrite: Overwrite = False

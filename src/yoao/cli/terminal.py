@@ -9,17 +9,34 @@ from rich.text import Text
 from yoao.store.run_folder import RunFolder
 
 
-def show(folder: RunFolder, circumstances: Iterable[tuple[str, str]], table: Table) -> None:
-    console = Console(highlight=False, markup=False)
+def printable(text: str, style: str = "") -> Text:
+    # File names can hold escape codes, which a terminal would obey.
+    return Text("".join(letter if letter.isprintable() else "?" for letter in text), style)
 
-    def line(text: str, style: str = "") -> None:
-        # File names can hold escape codes, which a terminal would obey.
-        printable = "".join(letter if letter.isprintable() else "?" for letter in text)
-        console.print(Text(printable, style), soft_wrap=True)
 
+def say(text: str, style: str = "", stderr: bool = False) -> None:
+    Console(highlight=False, stderr=stderr).print(printable(text, style), soft_wrap=True)
+
+
+def figure_table(figures: Iterable[tuple[str, str, str]]) -> Table:
+    table = Table.grid(padding=(0, 2))
+    for name, value, explanation in figures:
+        table.add_row(printable(name), printable(value, "bold"), printable(explanation, "dim"))
+    return table
+
+
+def show(
+    folder: RunFolder,
+    circumstances: Iterable[tuple[str, str]],
+    table: Table,
+    verdict: str | None = None,
+    warnings: Iterable[str] = (),
+) -> None:
     for name, text in circumstances:
-        line(f"{name}: {text}", "dim")
-    console.print("", table, "")
-    for note in folder.summary()["notes"]:
-        line(f"Warning: {note}", "yellow")
-    line(f"Report: {folder.path / 'report.html'}")
+        say(f"{name}: {text}", "dim")
+    Console(highlight=False, markup=False).print("", table, "")
+    if verdict:
+        say(verdict, "bold")
+    for note in (*folder.summary()["notes"], *warnings):
+        say(f"Warning: {note}", "yellow")
+    say(f"Report: {folder.path / 'report.html'}")

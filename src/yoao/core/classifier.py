@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import chain
 from typing import Any
@@ -10,10 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from yoao.core.outputs import LastSquash, are_probabilities, contenders, find_scores, spread
+from yoao.core.seeds import own_random_numbers, random_state
 from yoao.errors import InputError, brief
 
 Model = Callable[[Tensor], Any]
 Normalize = tuple[float | Sequence[float], float | Sequence[float]]
+VOTES = 33  # the draws of a randomised model that decide a verdict
+
+
+def as_logits(scores: Tensor, dtype: torch.dtype) -> Tensor:
+    # Models rule classes out with −∞.
+    logits = scores.to(dtype).masked_fill(scores.isneginf(), -1e9)
+    return logits if logits.shape[1] > 1 else torch.cat([torch.zeros_like(logits), logits], 1)
 
 
 def out_of_memory(error: BaseException) -> bool:
@@ -21,6 +30,15 @@ def out_of_memory(error: BaseException) -> bool:
     phrases = "can't allocate memory", "not enough memory", "out of memory"
     exhausted = isinstance(error, torch.OutOfMemoryError | MemoryError)
     return exhausted or any(phrase in str(error) for phrase in phrases)
+
+
+def set_mode(module: nn.Module, training: bool) -> None:
+    try:
+        module.train(training)
+    except NotImplementedError:  # An exported graph has its mode built in; the rest still need it.
+        module.training = training
+        for child in module.children():
+            set_mode(child, training)
 
 
 class Classifier:
@@ -38,7 +56,7 @@ class Classifier:
             raise InputError("This model normalises its own inputs; leave `normalize` out.")
         self.model, self.normalize = model, normalize
         self.notes: dict[str, None] = {}
-        self.randomised = False
+        self.randomised = self.single_score = False
         self.device, self.dtype = device, None
         self._channels_last = False
         self._gives_probabilities: bool | None = None
@@ -58,10 +76,7 @@ class Classifier:
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.no_grad())
             stack.enter_context(torch.autocast(kind, enabled=False))
-            stack.enter_context(torch.random.fork_rng([self.device] if kind == "cuda" else []))
-            torch.default_generator.manual_seed(seed)
-            if kind == "cuda":
-                torch.cuda.default_generators[self.device.index or 0].manual_seed(seed)
+            stack.enter_context(own_random_numbers(seed, self.device))
             if "torch._dynamo" in sys.modules:
                 # A compiled model would compile again for each batch size that an attack uses.
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -72,46 +87,71 @@ class Classifier:
                 stack.enter_context(self._borrowing_what_is_called())
             yield
 
+    def alongside(self, model: Model) -> "Classifier":
+        """Another model on the same inputs."""
+        normalize = None if hasattr(model, "normalization") else self.normalize
+        return Classifier(model, normalize, self.device)
+
     def __call__(self, inputs: Tensor) -> Tensor:
-        dtype = inputs.dtype
+        dtype, first = inputs.dtype, self._gives_probabilities is None
         inputs = self._normalized(inputs).to(self.dtype or dtype)
-        if self._gives_probabilities is None:
-            scores = self._first_call(inputs)
-        else:
+        if not (first or self._gives_probabilities):
+            return as_logits(self._scores(inputs), dtype)
+        before = random_state(self.device) if first else None
+        with LastSquash() as squash:
             scores = self._scores(inputs)
-        # Models rule classes out with −∞.
-        scores = scores.to(dtype).masked_fill(scores.isneginf(), -1e9)
+        logits = squash.input_of(scores)
+        if first:
+            self._learn(scores, logits is not None, before != random_state(self.device))
         if self._gives_probabilities:
-            return scores.clamp(min=torch.finfo(dtype).tiny).log()
-        return scores
+            tiny = torch.finfo(dtype).tiny
+            scores = scores.to(dtype).clamp(min=tiny).log() if logits is None else logits
+        return as_logits(scores, dtype)
 
     def guard(self, clean: Tensor) -> Tensor:
         """How far rounding could move a margin at another batch size or on another machine."""
         eps = torch.finfo(self._output_dtype).eps
         # TensorFloat-32, which CUDA convolutions use by default, keeps ten bits.
         resolution = max(2e-3 if self.device.type == "cuda" else 1e-4, eps)
-        return resolution * spread(clean) + 2 * eps * contenders(clean)
+        # Nearer logits than this can give equal probabilities.
+        floor = 4 * eps if self._gives_probabilities else 0
+        return resolution * spread(clean) + 2 * eps * contenders(clean) + floor
 
-    def _first_call(self, inputs: Tensor) -> Tensor:
-        before = self._random_state()
-        scores = self._scores(inputs)
-        self._output_dtype = scores.dtype
-        self.randomised = not torch.equal(before, self._random_state())
-        if self.randomised:
-            self.notes[
-                "The model draws random numbers, so each verdict holds for one draw only; "
-                "fix its randomness, or average several draws inside it."
-            ] = None
-        finite = scores.detach()[scores.isfinite().all(1)].float()
-        tolerance = max(1e-5, 4 * torch.finfo(scores.dtype).eps)
-        sums_to_one = ((finite.sum(1) - 1).abs() < tolerance).all()
-        self._gives_probabilities = bool(len(finite) and sums_to_one and (finite >= 0).all())
-        if self._gives_probabilities:
-            self.notes[
-                "The model returns probabilities, so their logarithms were used; "
-                "remove its softmax if very confident inputs are not fooled."
-            ] = None
-        return scores
+    @property
+    def gives_probabilities(self) -> bool:
+        return bool(self._gives_probabilities)
+
+    def check_single_score(self, clean: Tensor) -> None:
+        scores = clean[clean.isfinite().all(1), 1]
+        unclear = self.single_score and not self._gives_probabilities and len(scores) >= 8
+        if unclear and scores.min() >= 0 and scores.max() <= 1:
+            raise InputError(
+                "The model's one output is always between 0 and 1, so it may be a probability or "
+                "a logit; wrap it to return two logits, such as torch.cat([0 * z, z], dim=1)."
+            )
+
+    def take_as_randomised(self) -> None:
+        self.randomised = True
+        self.notes[
+            "The model draws random numbers, so gradients are averaged over draws, and an example "
+            f"counts only if it fools most of {VOTES} fresh ones."
+        ] = None
+
+    def _learn(self, scores: Tensor, squashed: bool, randomised: bool) -> None:
+        self._output_dtype, self.single_score = scores.dtype, scores.shape[1] == 1
+        self._gives_probabilities = are_probabilities(scores) or (self.single_score and squashed)
+        if randomised:
+            self.take_as_randomised()
+        if self.single_score:
+            split = "a probability of 0.5" if squashed else "zero"
+            self.notes[f"The model has one output, taken as two classes split at {split}."] = None
+        elif self._gives_probabilities:
+            used = (
+                "the logits before its softmax were used."
+                if squashed
+                else "their logarithms were used; return logits if confident inputs are not fooled."
+            )
+            self.notes[f"The model returns probabilities, so {used}"] = None
 
     def _scores(self, inputs: Tensor) -> Tensor:
         # The same values in another memory order: the model and its function stay as they are.
@@ -149,25 +189,19 @@ class Classifier:
             )
         return (inputs - mean) / std
 
-    def _random_state(self) -> Tensor:
-        states = [torch.get_rng_state()]
-        if self.device.type == "cuda":
-            states.append(torch.cuda.get_rng_state(self.device))
-        return torch.cat(states)
-
     def _borrow(self, root: nn.Module) -> None:
         new = {module: module.training for module in root.modules() if module not in self._modes}
         self._modes |= new
         if self._gives_probabilities is None and isinstance(self.model, nn.Module):
             self._channels_last = any(isinstance(module, nn.Conv2d) for module in new)
         if any(new.values()):
-            root.eval()
+            set_mode(root, False)
 
     def _restore_modes(self) -> None:
         # Parents come first, so each child ends in its own mode. `train` may be overridden.
         for module, training in self._modes.items():
             if module.training != training:
-                module.train(training)
+                set_mode(module, training)
         self._modes = {}
 
     @contextmanager
@@ -184,41 +218,3 @@ class Classifier:
             self._borrow(owner)
         with nn.modules.module.register_module_forward_pre_hook(borrow):
             yield
-
-
-def spread(logits: Tensor) -> Tensor:
-    """The range of each row's logits. A class ruled out by a huge negative one does not count."""
-    return (logits.amax(1) - logits.amin(1)).minimum(10 * contenders(logits))
-
-
-def contenders(logits: Tensor) -> Tensor:
-    """The magnitude of the two highest logits."""
-    return logits.topk(2).values.abs().amax(1)
-
-
-def find_scores(output: Any, count: int) -> Tensor:
-    """The (count, classes) tensor in what the model returned."""
-    if isinstance(output, Mapping):
-        parts = [output["logits"]] if "logits" in output else list(output.values())
-    else:
-        output = getattr(output, "logits", output)
-        parts = list(output) if isinstance(output, tuple | list) else [output]
-    tensors = [part for part in parts if isinstance(part, Tensor)]
-    if len(tensors) == 1 and tensors[0].squeeze().ndim == 1 + (count > 1):
-        # Such as (count, classes, 1, 1), or a batch of one that the model squeezed away.
-        tensors = [torch.atleast_2d(tensors[0].squeeze())]
-    found = [t for t in tensors if t.ndim == 2 and len(t) == count and t.is_floating_point()]
-    if len(found) == 1 and found[0].shape[1] > 1:
-        return found[0]
-    if len(tensors) == 1 and tensors[0].numel() == count and tensors[0].is_floating_point():
-        raise InputError(
-            "The model returns one score per input; wrap it to return two logits, "
-            "such as torch.cat([torch.zeros_like(z), z], dim=1)."
-        )
-    seen = [
-        tuple(part.shape) if isinstance(part, Tensor) else type(part).__name__ for part in parts
-    ]
-    raise InputError(
-        f"The model returned {seen} for {count} inputs; wrap it to return one tensor of logits "
-        f"of shape ({count}, classes)."
-    )

@@ -9,10 +9,12 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from yoao.core.classifier import Classifier, out_of_memory, spread
+from yoao.core.bypass import Bypass, with_gradient_of
+from yoao.core.classifier import Classifier, out_of_memory
+from yoao.core.outputs import spread
 from yoao.core.smoothing import Smoothing
 from yoao.core.tuning import Recorder, TunedView, counting_saved_bytes, has_fast_bfloat16
-from yoao.errors import InputError, brief
+from yoao.errors import InputError, NoGradientError, brief
 
 # From the logits of the rows in a slice, the (rows,) or (rows, k) values to differentiate.
 Objective = Callable[[Tensor, slice], Tensor]
@@ -22,6 +24,12 @@ Passes = tuple[Tensor, Tensor]
 # about this many bytes of activations.
 WORTH_TUNING_BYTES = 100 << 20
 HALF_ERROR = 0.02  # the most that bfloat16 may move the logits, as a share of their spread
+DRAWS = 8  # of a randomised model, for each answer or gradient of a search
+BYPASSES = "where cut", "always"
+BYPASS_NOTE = (
+    "The model rounds or detaches a value, which stops its gradient; that step was taken as the "
+    "identity in the backward pass (BPDA), and every verdict is the model's own."
+)
 
 
 @dataclass(frozen=True)
@@ -63,7 +71,9 @@ class Probe:
         self.view: TunedView | None = None
         # How far the view's logits may be from the model's own, as a share of their spread.
         self.doubt = 0.0
-        self._may_smooth = True
+        self.substitute: Classifier | None = None  # gives the gradients in the model's place
+        self.bypass: str | None = None
+        self._may_smooth, self._alive = True, False
         self._fit_batch = batch_size is None
         # Small enough for any model, until `prepare` has measured this one.
         self._safe_batch_size = min(max(2**16 // math.prod(shape), 4), 64)
@@ -94,7 +104,7 @@ class Probe:
         if self._fit_batch:
             self.batch_size = fitting_batch_size(activation_bytes, x.device)
         work = activation_bytes * count * gradients
-        if work <= WORTH_TUNING_BYTES or self.classifier.randomised:
+        if work <= WORTH_TUNING_BYTES or self.classifier.randomised or self.substitute:
             return
         allow_half &= self.classifier.dtype == torch.float32 and has_fast_bfloat16(x.device)
         rounding = float((self.classifier.guard(reference) / spread(reference)).min())
@@ -108,10 +118,17 @@ class Probe:
         self.view, self.doubt = None, 0.0
 
     def logits(self, x: Tensor, rows: Tensor) -> Tensor:
-        """The answer of the caller's own model."""
-        (logits,) = self._in_batches(lambda part: (self._call(x[part]),), len(x))
-        self.cost.forwards[rows] += 1
-        return logits
+        """The answer of the caller's own model; the mean of several if it is randomised."""
+        first = self.draws(x, rows, 1)
+        if not self.classifier.randomised:
+            return first[0]
+        return torch.cat([first, self.draws(x, rows, DRAWS - 1)]).mean(0)
+
+    def draws(self, x: Tensor, rows: Tensor, count: int) -> Tensor:
+        """The answers of `count` passes: (count, rows, classes)."""
+        self.cost.forwards[rows] += count
+        passes = (self._in_batches(lambda p: (self._call(x[p]),), len(x))[0] for _ in range(count))
+        return torch.stack(list(passes))
 
     def differentiate(
         self, x: Tensor, rows: Tensor, objective: Objective, smoothing: float = 0.0
@@ -130,22 +147,62 @@ class Probe:
                 ]
             return logits.detach(), torch.stack(found, 1) if values.ndim == 2 else found[0]
 
-        try:
+        def draw() -> Passes:
             logits, gradients = self._in_batches(run, len(x))
-        except InputError:
-            if not (self.view or (smoothing and self._may_smooth)):
-                raise
-            # Such as a checkpointed model, whose backward pass runs it again outside the view.
-            self.view, self._may_smooth = None, False
-            logits, gradients = self._in_batches(run, len(x))
-        self.cost.forwards[rows] += 1
-        self.cost.backwards[rows] += gradients.shape[1] if gradients.ndim == 3 else 1
+            self.cost.forwards[rows] += 1
+            self.cost.backwards[rows] += gradients.shape[1] if gradients.ndim == 3 else 1
+            return logits, gradients
+
+        logits, gradients = self._by_any_means(draw, smoothing)
+        # Expectation over transformation (Athalye et al. 2018), as a running mean.
+        for drawn in range(2, DRAWS + 1) if self.classifier.randomised else ():
+            more_logits, more_gradients = draw()
+            logits, gradients = (
+                logits.lerp(more_logits, 1 / drawn),
+                gradients.lerp(more_gradients, 1 / drawn),
+            )
         sizes = torch.linalg.vector_norm(gradients.flatten(1), dim=1)
         self.cost.zero_gradient[rows] |= sizes == 0
         self.cost.bad_gradient[rows] |= ~sizes.isfinite()
         if not sizes.isfinite().all():
             gradients.nan_to_num_(0, 0, 0)
         return logits, gradients
+
+    def _by_any_means(self, draw: Callable[[], Passes], smoothing: float) -> Passes:
+        """Until some gradient has come through, a dead or missing one brings in a `Bypass`."""
+        failure: Exception | None = None
+        passes = None
+        for bypass in (self.bypass,) if self._alive else (None, *BYPASSES):
+            self.bypass = bypass
+            try:
+                passes = self._even_without_the_view(draw, smoothing)
+            except (InputError, RuntimeError) as error:
+                failure = failure or error
+                continue
+            if self._alive or passes[1].any():
+                self._alive = True
+                if self.bypass:
+                    self.classifier.notes[BYPASS_NOTE] = None
+                return passes
+        self.bypass = self.bypass if self._alive else None
+        if passes is None:
+            assert failure
+            raise failure
+        return passes
+
+    def _even_without_the_view(self, draw: Callable[[], Passes], smoothing: float) -> Passes:
+        try:
+            return draw()
+        except NoGradientError:
+            if not (self.view or (smoothing and self._may_smooth)):
+                raise
+        # Such as a checkpointed model, whose backward pass runs it again outside the view.
+        before, self.view, self._may_smooth = (self.view, self._may_smooth), None, False
+        try:
+            return draw()
+        except NoGradientError:
+            self.view, self._may_smooth = before
+            raise
 
     def remembered(
         self, question: str, x: Tensor, classes: Tensor, compute: Callable[[Tensor], Passes]
@@ -174,6 +231,11 @@ class Probe:
         with ExitStack() as stack:
             if smoothing and self._may_smooth:
                 stack.enter_context(Smoothing(smoothing, len(x)))
+            if self.substitute:
+                stand_in = self.substitute(x.view(-1, *self.shape).to(self.substitute.device))
+                return with_gradient_of(self._call(x.detach()), stand_in.to(x.device))
+            if self.bypass:
+                stack.enter_context(Bypass(x.view(-1, *self.shape), self.bypass == "always"))
             if self.view is None:
                 return self._call(x)
             try:
@@ -240,7 +302,7 @@ def input_gradient(value: Tensor, inputs: Tensor, keep: bool) -> Tensor:
     except RuntimeError as error:
         if out_of_memory(error):
             raise
-        raise InputError(
+        raise NoGradientError(
             f"The model gives no gradient for its input ({brief(error)}); remove any detach, "
-            "no_grad, inference_mode or NumPy step between its input and its output."
+            "no_grad or NumPy step from it, give a differentiable `substitute`, or use square."
         ) from error

@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from yoao.core.classifier import spread
+from yoao.core.classifier import VOTES
 from yoao.core.goals import Goal, logit
+from yoao.core.outputs import spread
 from yoao.core.probe import Probe
 from yoao.core.rows import where
 from yoao.core.threat import Threat
@@ -67,6 +68,15 @@ class Problem:
     def within(self, threat: Threat) -> "Problem":
         return replace(self, threat=threat)
 
+    def aside(self, threat: Threat) -> "Problem":
+        """For a trial under another threat, whose successes are not the caller's."""
+        verdicts = Verdicts.none(self.verdicts.points, self.verdicts.logits)
+        return replace(self, threat=threat, verdicts=verdicts)
+
+    def confirms(self, points: Tensor) -> Tensor:
+        """Whether the model errs on the points, however narrowly."""
+        return replace(self.goal, guard=None).reached(self.recall(points))
+
     def all_rows(self) -> Tensor:
         return torch.arange(len(self), device=self.x.device)
 
@@ -89,10 +99,17 @@ class Problem:
         return logits
 
     def recall(self, points: Tensor) -> Tensor:
-        """As `judge`, without a second pass on a point that the model has just confirmed."""
+        """As `judge`, without a second pass on a point that the model has just confirmed.
+
+        For a randomised model it is the middle one of many fresh draws, by the margin.
+        """
+        if self.probe.classifier.randomised:
+            draws = self.probe.draws(points, self.rows, VOTES)
+            middle = torch.stack([self.goal.margin(z) for z in draws]).median(0).indices
+            return draws[middle, self.all_rows()]
         logits = self.verdicts.logits[self.rows]
         known = (points == self.verdicts.points[self.rows]).all(1)
-        if len(fresh := where(~known | self.probe.classifier.randomised)):
+        if len(fresh := where(~known)):
             logits[fresh] = self[fresh].judge(points[fresh])
         return logits
 

@@ -14,6 +14,7 @@ from yoao.errors import InputError, brief
 class Samples:
     inputs: Tensor
     labels: Tensor | None
+    start: int = 0  # the first one's place among all the inputs
 
     @classmethod
     def checked(cls, inputs: Any, labels: Any) -> "Samples":
@@ -39,6 +40,10 @@ class Samples:
 
     def __len__(self) -> int:
         return len(self.inputs)
+
+    @property
+    def places(self) -> slice:
+        return slice(self.start, self.start + len(self))
 
     def __getitem__(self, rows: slice) -> "Samples":
         return Samples(self.inputs[rows], None if self.labels is None else self.labels[rows])

@@ -13,27 +13,32 @@ from yoao.core.rows import where
 STATUSES: tuple[Status, ...] = "not_fooled", "fooled", "already_wrong", "invalid"
 
 
-def verify(pool: Problem, attacked: Tensor, candidates: Tensor) -> Result:
+def verify(
+    pool: Problem, attacked: Tensor, candidates: Tensor, claimed: Tensor | None = None
+) -> Result:
     """Judge the `candidates` for the rows `attacked`; the pool's other rows stay as they are.
 
     Each candidate is made to obey the threat, and succeeds only if the caller's own model says so
-    of that very point.
+    of that very point. An evaluation says which candidates it has `claimed`. They need no guard,
+    since there an error of the model that went uncounted would flatter it.
     """
     problem = pool[attacked]
+    # The search's allowance for a randomised model's noise is no part of the verdict.
+    guard = pool.probe.classifier.guard(problem.clean) * (claimed is None)
+    goal = replace(problem.goal, guard=guard)
     points = problem.threat.project(candidates)
     valid = candidates.sum(1).isfinite()
     allowed = valid & problem.threat.allows(points)
+    allowed = allowed if claimed is None else allowed & claimed
     logits = problem.clean.clone()
     if len(rows := where(allowed)):
         logits[rows] = problem[rows].recall(points if allowed.all() else points[rows])
     valid &= logits.isfinite().all(1)
-    fooled = allowed & problem.goal.reached(logits)
+    fooled = allowed & goal.reached(logits)
 
     # A failure keeps its last try, unless that is so near the boundary that it could pass for a
     # success at another batch size.
-    goal = problem.goal
-    assert goal.guard is not None
-    undecided = ~fooled & replace(goal, guard=-goal.guard).reached(logits)
+    undecided = ~fooled & replace(goal, guard=-guard).reached(logits)
     kept = where(valid & allowed & ~undecided)
     adversarial = pool.x.index_copy(0, attacked[kept], points[kept])
     final = pool.clean.index_copy(0, attacked[kept], logits[kept])

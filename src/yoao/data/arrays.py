@@ -2,6 +2,7 @@
 
 import gzip
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
@@ -79,17 +80,18 @@ def from_arrays(
             f"{fitting.shape}; resize them, or save them as uint8 to have that done."
         )
 
-    def read(rows: slice) -> Tensor:
+    def read(rows: Sequence[int]) -> Tensor:
         if ready:
-            return torch.tensor(images[rows])
-        arrays = (
-            image[0] if len(image) == 1 else image.transpose(1, 2, 0) for image in images[rows]
-        )
+            return torch.from_numpy(images[list(rows)])
+        chosen = images[list(rows)]
+        arrays = (image[0] if len(image) == 1 else image.transpose(1, 2, 0) for image in chosen)
         return torch.stack([fitting(Image.fromarray(array), str(path)) for array in arrays])
 
     classes = None if labels is None else as_classes(labels[:limit], "labels")
     ids = [str(index) for index in range(len(images))]
-    return ImageSet(ids, classes, fitting.shape, read, fitting.description)
+    return ImageSet(
+        ids, classes, fitting.shape, read, lambda row: images[row].tobytes(), fitting.description
+    )
 
 
 def as_pixels(path: Path, images: Array) -> Array:

@@ -45,9 +45,15 @@ def from_files(
             unreadable[name] = brief(error)
             return torch.zeros(fitting.shape, dtype=torch.uint8)
 
-    def read(rows: slice) -> Tensor:
+    def read(rows: Sequence[int]) -> Tensor:
         with ThreadPoolExecutor(torch.get_num_threads()) as decoders:
-            return torch.stack(list(decoders.map(read_one, ids[rows])))
+            return torch.stack(list(decoders.map(read_one, (ids[row] for row in rows))))
+
+    def source(row: int) -> bytes:
+        try:
+            return (root / ids[row]).read_bytes()
+        except OSError:  # Reading it as an image reports the cause.
+            return b""
 
     folders = [name.rpartition("/")[0].split("/")[0] for name in ids]
     labels, names = None, None
@@ -60,7 +66,7 @@ def from_files(
             "them; move each image into its class's folder, or name one folder."
         )
     return ImageSet(
-        ids[:limit], labels, fitting.shape, read, fitting.description, names, unreadable
+        ids[:limit], labels, fitting.shape, read, source, fitting.description, names, unreadable
     )
 
 

@@ -1,5 +1,6 @@
 """Images on disk, read a pool at a time."""
 
+import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -17,7 +18,8 @@ class ImageSet(Dataset[Tensor | tuple[Tensor, int]]):
     ids: Sequence[str]
     labels: Tensor | None
     shape: tuple[int, ...]  # of one image, channels first
-    pixels: Callable[[slice], Tensor]  # 8-bit or floating-point
+    pixels: Callable[[Sequence[int]], Tensor]  # 8-bit or floating-point
+    source: Callable[[int], bytes]  # one image as it is stored
     preprocessing: str
     class_names: Sequence[str] | None = None
     unreadable: Mapping[str, str] = field(default_factory=dict)  # the cause by id, as they are met
@@ -35,13 +37,21 @@ class ImageSet(Dataset[Tensor | tuple[Tensor, int]]):
         image = samples.inputs[0]
         return image if samples.labels is None else (image, int(samples.labels[0]))
 
-    def read(self, rows: slice) -> Samples:
-        rows = slice(*rows.indices(len(self)))
+    def read(self, rows: slice | Sequence[int]) -> Samples:
+        rows = range(len(self))[rows] if isinstance(rows, slice) else rows
         inputs = self.pixels(rows)
         if inputs.dtype == torch.uint8:
             low, high = self.bounds
             inputs = inputs.float().mul_(high - low).div_(255).add_(low)
         inputs = inputs.float()
         if self.unreadable:
-            inputs[[name in self.unreadable for name in self.ids[rows]]] = torch.nan
-        return Samples(inputs, None if self.labels is None else self.labels[rows])
+            inputs[[self.ids[row] in self.unreadable for row in rows]] = torch.nan
+        return Samples(inputs, None if self.labels is None else self.labels[list(rows)])
+
+    def digest(self) -> str:
+        """Changes with any image, name or label, but not with the data's place or resizing."""
+        labels = None if self.labels is None else self.labels.tolist()
+        digest = hashlib.sha256(ascii((list(self.ids), labels)).encode())
+        for row in range(len(self)):
+            digest.update(self.source(row))
+        return digest.hexdigest()

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sized
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,10 @@ def count_inputs(data: Any) -> int | None:
     return len(data) if isinstance(data, Sized) else None
 
 
-def pools(data: Any, labels: Any, size: PoolSize) -> Iterator[Samples]:
+def pools(
+    data: Any, labels: Any, size: PoolSize, starts: Iterable[int] | None = None
+) -> Iterator[Samples]:
+    """`starts` chooses among the pools of an ImageSet."""
     if isinstance(data, Tensor | np.ndarray):
         return regrouped([Samples.checked(data, labels)], size)
     if not isinstance(data, Dataset | DataLoader):
@@ -36,19 +40,26 @@ def pools(data: Any, labels: Any, size: PoolSize) -> Iterator[Samples]:
     if labels is not None:
         raise InputError("A Dataset or DataLoader carries its own labels; leave `labels` out.")
     if isinstance(data, ImageSet):
-        return read_ahead(data, size(math.prod(data.shape)))
+        rows = size(math.prod(data.shape))
+        return read_ahead(data, rows, range(0, len(data), rows) if starts is None else starts)
     loader = data if isinstance(data, DataLoader) else DataLoader(data, batch_size=32)
     return regrouped(unpacked(loader), size)
 
 
-def read_ahead(data: ImageSet, size: int) -> Iterator[Samples]:
+def read_ahead(data: ImageSet, size: int, starts: Iterable[int]) -> Iterator[Samples]:
     """Decodes the next pool while the caller works on this one."""
+
+    def read(start: int) -> Samples:
+        return replace(data.read(slice(start, start + size)), start=start)
+
     with ThreadPoolExecutor(1) as reader:
-        coming = reader.submit(data.read, slice(0, size))
-        for start in range(size, len(data), size):
-            ready, coming = coming.result(), reader.submit(data.read, slice(start, start + size))
-            yield ready
-        yield coming.result()
+        coming = None
+        for start in starts:
+            ready, coming = coming, reader.submit(read, start)
+            if ready:
+                yield ready.result()
+        if coming:
+            yield coming.result()
 
 
 def unpacked(loader: Iterable[Any]) -> Iterator[Samples]:
@@ -65,7 +76,7 @@ def unpacked(loader: Iterable[Any]) -> Iterator[Samples]:
 
 def regrouped(batches: Iterable[Samples], size: PoolSize) -> Iterator[Samples]:
     waiting: list[Samples] = []
-    shape = None
+    shape, start = None, 0
     for batch in batches:
         shape = shape or batch.inputs.shape[1:]
         if batch.inputs.shape[1:] != shape:
@@ -74,11 +85,11 @@ def regrouped(batches: Iterable[Samples], size: PoolSize) -> Iterator[Samples]:
                 "resize them to one size."
             )
         while len(batch) >= (missing := size(math.prod(shape)) - sum(map(len, waiting))):
-            yield Samples.joined([*waiting, batch[:missing]])
-            waiting, batch = [], batch[missing:]
+            yield (pool := replace(Samples.joined([*waiting, batch[:missing]]), start=start))
+            waiting, batch, start = [], batch[missing:], pool.places.stop
         if len(batch):
             waiting.append(batch)
     if waiting:
-        yield Samples.joined(waiting)
+        yield replace(Samples.joined(waiting), start=start)
     elif shape is None:
         raise InputError("The data is empty; pass at least one input.")

@@ -27,9 +27,9 @@ class Pretrained(nn.Module):
         self,
         network: nn.Module,
         normalization: tuple[Sequence[float], Sequence[float]],
-        preprocessing: Preprocessing,
-        class_names: Sequence[str] | None,
-        class_ids: Sequence[str] | None,
+        preprocessing: Preprocessing | None = None,
+        class_names: Sequence[str] | None = None,
+        class_ids: Sequence[str] | None = None,
     ) -> None:
         super().__init__()
         self.network, self.normalization, self.preprocessing = network, normalization, preprocessing

@@ -1,15 +1,14 @@
 """The table, plot and page of `yoao compare`."""
 
-import io
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
 from yoao.report import intervals
 from yoao.report.page import caption, data_url, difference_picture, embedded, render
+from yoao.report.plots import as_png, new_figure
 from yoao.report.summary import circumstances
 from yoao.store.run_folder import RunFolder
 
@@ -106,7 +105,7 @@ def write_comparison(folder: RunFolder) -> None:
 def plot(lines: Sequence[Mapping[str, Any]]) -> str | None:
     if not (lines := [line for line in lines if line["mean_l2"]]):
         return None
-    figure, file = Figure(figsize=(7.5, 4), dpi=130, layout="constrained"), io.BytesIO()
+    figure = new_figure(7.5, 4)
     axes = figure.subplots()
     for index, line in enumerate(lines):
         label = f"{line['method']} ({line['success_rate']:.0%} fooled)"
@@ -121,5 +120,4 @@ def plot(lines: Sequence[Mapping[str, Any]]) -> str | None:
         axis.set_minor_formatter("")
     axes.grid(alpha=0.3, which="both")
     figure.legend(loc="outside right upper", frameon=False, fontsize="small")
-    figure.savefig(file, format="png")
-    return data_url(file)
+    return data_url(as_png(figure))

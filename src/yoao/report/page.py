@@ -2,13 +2,16 @@
 
 import base64
 import io
+import shlex
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from torch import Tensor
 
 from yoao.report.summary import circumstances, headline
+from yoao.store.files import write_whole
 from yoao.store.run_folder import RunFolder, to_picture
 
 
@@ -25,13 +28,19 @@ def write_attack_report(folder: RunFolder) -> None:
 
 
 def render(folder: RunFolder, template: str, **content: Any) -> None:
+    manifest = folder.manifest()
+    command = "arguments" in manifest and shlex.join(["yoao", *manifest["arguments"]])
+    fill(
+        folder.path / "report.html", template, manifest=manifest, summary=folder.summary(),
+        command=command, **content,
+    )  # fmt: skip
+
+
+def fill(page: Path, template: str, **content: Any) -> None:
     pages = Environment(
         loader=PackageLoader("yoao.report"), autoescape=True, undefined=StrictUndefined
     )
-    page = pages.get_template(template).render(
-        manifest=folder.manifest(), summary=folder.summary(), **content
-    )
-    (folder.path / "report.html").write_text(page, encoding="utf-8", errors="replace")
+    write_whole(page, pages.get_template(template).render(**content).encode(errors="replace"))
 
 
 def example(
@@ -42,6 +51,7 @@ def example(
     return {
         "id": row["id"],
         "distance": float(row["distance"]),
+        "closest": float(row.get("closest", row["distance"])),
         "gain": gain,
         "before": caption(row["clean_name"], row["clean_class"], row["clean_confidence"]),
         "after": caption(row["predicted_name"], row["predicted"], row["confidence"]),
@@ -63,12 +73,12 @@ def caption(name: str, index: str, confidence: str) -> str:
     return f"{name or f'class {index}'}, {float(confidence):.1%}"
 
 
-def embedded(image: Tensor, longest: int = 384) -> str:
+def embedded(image: Tensor, longest: int = 256) -> str:
     picture, file = to_picture(image), io.BytesIO()
     picture.thumbnail((longest, longest))
     picture.save(file, "PNG", compress_level=3)
-    return data_url(file)
+    return data_url(file.getvalue())
 
 
-def data_url(file: io.BytesIO) -> str:
-    return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+def data_url(png: bytes) -> str:
+    return "data:image/png;base64," + base64.b64encode(png).decode()

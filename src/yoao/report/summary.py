@@ -72,6 +72,27 @@ def headline(summary: Mapping[str, Any], manifest: Mapping[str, Any]) -> list[tu
     ]
 
 
+def holds_at(row: Mapping[str, str], eps: float) -> bool:
+    """Whether an evaluation's input is right, and was not broken within the budget `eps`."""
+    if row["status"] == "fooled":
+        return float(row["budget"]) > eps
+    return row["status"] == "not_fooled"
+
+
+def budget_text(eps: float) -> str:
+    levels = eps * 255
+    whole = 0 < levels < 128 and abs(levels - round(levels)) < 1e-9 and round(levels) % 51
+    return f"{round(levels)}/255" if whole else f"{eps:.6g}"
+
+
+def percent_range(low: float, high: float) -> str:
+    return f"{low:.1%} to {high:.1%}"
+
+
+def model_title(manifest: Mapping[str, Any]) -> str:
+    return " with ".join(filter(None, (manifest["model"], manifest.get("weights"))))
+
+
 def circumstances(manifest: Mapping[str, Any]) -> list[tuple[str, str]]:
     """What was run, in words."""
     settings = manifest["settings"]
@@ -79,13 +100,15 @@ def circumstances(manifest: Mapping[str, Any]) -> list[tuple[str, str]]:
         f"{name} {'automatic' if value is None else value}"
         for name, value in settings["options"].items()
     )
-    budget = "no budget" if settings["eps"] is None else f"budget {settings['eps']:.6g}"
+    options = f"effort {settings['effort']:g}" if "effort" in settings else options
+    budgets = settings.get("budgets") or [settings["eps"]]
+    budget = "no budget" if None in budgets else f"budget {', '.join(map(budget_text, budgets))}"
     grid = "8-bit grid" if settings["levels"] else "continuous"
     goal = "any other class" if settings["targets"] is None else f"class {settings['targets']}"
     if settings["confidence"]:
         goal += f", with a probability of at least {settings['confidence']:g}"
     return [
-        ("Model", manifest["model"]),
+        ("Model", model_title(manifest)),
         ("Data", manifest["data"]),
         ("Preprocessing", manifest["preprocessing"]),
         ("Normalisation", manifest["normalization"]),

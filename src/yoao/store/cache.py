@@ -8,28 +8,14 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from yoao.errors import InputError, brief
+from yoao.store.identity import raw
 
 FORMAT_VERSION = 1
 # What reading costs, for the choice between storing and recomputing.
 SECONDS_PER_ENTRY, SECONDS_PER_BYTE = 3e-5, 1e-9
-
-
-def raw(tensor: Tensor) -> memoryview:
-    return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
-
-
-def fingerprint(model: nn.Module, *others: object) -> bytes:
-    """Changes with any weight or buffer, with the layers, and with any of the `others`."""
-    digest = hashlib.sha256(repr((model, others)).encode())
-    for module in model.modules():
-        plain = [value for value in vars(module).values() if isinstance(value, Tensor)]
-        for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False), *plain):
-            digest.update(f"{tensor.dtype}{tensor.shape}".encode())
-            digest.update(raw(tensor.to_dense()))
-    return digest.digest()
 
 
 class GradientCache:

@@ -3,66 +3,122 @@
 import csv
 import json
 import shutil
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from filelock import FileLock, Timeout
 from PIL import Image
 from torch import Tensor
 
-from yoao.errors import InputError
+from yoao.errors import InputError, brief
+from yoao.store.files import replacing, write_whole
+from yoao.store.identity import differences
 
 FORMAT_VERSION = 1
-MANIFEST = "run.json"
-CONTENTS = (
-    "summary.json",
-    "report.html",
-    "results.csv",
-    "compare.csv",
-    "images",
-    "originals",
-    "methods",
-    MANIFEST,
-)
-TEXT_COLUMNS = "id", "clean_name", "predicted_name"
+MANIFEST, SUMMARY, PIECES, LOCK = "run.json", "summary.json", "pools", ".lock"
+RESULTS = "results.csv", "images", "originals"
+CONTENTS = {
+    "attack": RESULTS,
+    "evaluate": RESULTS,
+    "compare": (*RESULTS, "compare.csv", "methods"),
+    "reproduce": ("table1.csv", "curves.csv", *(f"figure{number}.png" for number in range(6, 10))),
+}
+TEXT_COLUMNS = "id", "clean_name", "predicted_name", "label_name", "model"
 # A spreadsheet runs a cell that starts with one of these. The quote is there to be reversible.
 FORMULA_STARTS = "=", "+", "-", "@", "\t", "\r", "'"
+
+
+def contents(command: str) -> tuple[str, ...]:
+    # The summary goes first, so that a half-cleared folder never looks finished.
+    return SUMMARY, PIECES, "report.html", *CONTENTS.get(command, ())
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._waiting: Mapping[str, Any] | None = None  # the manifest of a run not yet begun
 
-    def check_free(self, overwrite: bool) -> None:
+    def check_usable(self, command: str) -> None:
+        """Refuses a folder in which a run would overwrite what is not its own."""
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file; name a folder with --out.")
-        if (self.path / MANIFEST).exists() and self._is_run():
-            if not overwrite:
+        ours = (MANIFEST, *contents(self.manifest()["command"])) if self.is_run() else ()
+        for name in (*contents(command), MANIFEST):
+            if name not in ours and (self.path / name).exists():
                 raise InputError(
-                    f"{self.path} holds another run; choose a new --out, or add --overwrite."
+                    f"{self.path} has a {name} that is no part of a run, and would be "
+                    "overwritten; choose a new --out."
                 )
-        elif taken := [name for name in CONTENTS if (self.path / name).exists()]:
-            raise InputError(
-                f"{self.path} is not a run folder, and its {taken[0]} would be overwritten; "
-                "choose a new --out."
-            )
 
     def holds(self, path: Path) -> bool:
         """Whether starting a run here would remove `path`."""
-        return any(path.resolve().is_relative_to((self.path / n).resolve()) for n in CONTENTS)
+        names = contents(self.manifest()["command"]) if self.is_run() else ()
+        return any(path.resolve().is_relative_to((self.path / n).resolve()) for n in names)
 
-    def start(self, manifest: Mapping[str, Any], overwrite: bool) -> None:
-        self.check_free(overwrite)
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps other runs out. The system frees the lock when its process dies."""
+        made = not self.path.exists()
         self.path.mkdir(parents=True, exist_ok=True)
-        for path in (self.path / name for name in CONTENTS if overwrite):
-            if path.is_dir():
+        lock = FileLock(self.path / LOCK)
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise InputError(
+                f"Another run is writing {self.path}; wait for it, or choose a new --out."
+            ) from None
+        try:
+            yield
+        finally:
+            if made and {path.name for path in self.path.iterdir()} <= {LOCK}:
+                shutil.rmtree(self.path, ignore_errors=True)
+            lock.release()
+
+    def open(self, manifest: Mapping[str, Any], overwrite: bool) -> None:
+        """Goes on with the stored run if it is this one. Nothing is cleared before `begin`."""
+        self.check_usable(manifest["command"])
+        self._waiting = manifest = json.loads(json.dumps({"program": "yoao", **manifest}))
+        if not self.is_run():
+            return
+        found = list(differences(self.manifest(), manifest))
+        if found and not overwrite:
+            raise InputError(
+                f"{self.path} holds another run ({'; '.join(found[:4])}); "
+                "choose a new --out, or add --overwrite."
+            )
+        if not found and not (overwrite and (self.path / SUMMARY).exists()):
+            self._waiting = None
+            for draft in self.path.glob(".*.draft"):
+                draft.unlink()
+
+    def begin(self) -> None:
+        """Replaces any earlier run, once the new one has shown that it works."""
+        if self._waiting is None:
+            return
+        for name in contents(self.manifest()["command"]) if self.is_run() else ():
+            if (path := self.path / name).is_dir():
                 shutil.rmtree(path)
             path.unlink(missing_ok=True)
-        # Exclusive, so that of two runs that start together only one gets the folder.
-        self._write_json(MANIFEST, {"program": "yoao", **manifest}, mode="x")
-        (self.path / ("methods" if "methods" in manifest else "images")).mkdir()
+        self._write_json(MANIFEST, self._waiting)
+        self._waiting = None
+
+    @property
+    def resumed(self) -> bool:
+        return self._waiting is None
+
+    @property
+    def finished(self) -> bool:
+        return self.resumed and (self.path / SUMMARY).exists()
+
+    def is_run(self) -> bool:
+        try:
+            return json.loads((self.path / MANIFEST).read_bytes())["program"] == "yoao"
+        except (OSError, ValueError, KeyError, TypeError):
+            return False
 
     def of_method(self, name: str) -> "RunFolder":
         """One method's own run within a comparison."""
@@ -72,17 +128,36 @@ class RunFolder:
         return self._read_json(MANIFEST)
 
     def summary(self) -> dict[str, Any]:
-        return self._read_json("summary.json")
+        return self._read_json(SUMMARY)
 
-    def write_summary(self, summary: Mapping[str, Any]) -> None:
-        self._write_json("summary.json", summary, mode="w")
+    def finish(self, summary: Mapping[str, Any]) -> None:
+        self._write_json(SUMMARY, summary)
+        shutil.rmtree(self.path / PIECES, ignore_errors=True)
 
-    def append_rows(self, rows: Iterable[Mapping[str, Any]]) -> None:
+    def has_piece(self, name: object) -> bool:
+        return self.resumed and (self.path / PIECES / f"{name}.json").exists()
+
+    def piece(self, name: object) -> Any:
+        return self._read_json(f"{PIECES}/{name}.json")["content"]
+
+    def store_piece(self, name: object, content: Any) -> None:
+        """Keeps a finished part of the work, whole or not at all."""
+        self._write_json(f"{PIECES}/{name}.json", {"content": content}, indent=None)
+
+    def remembered(self, name: object, compute: Callable[[], Any]) -> Any:
+        if not self.has_piece(name):
+            content = compute()
+            self.begin()
+            self.store_piece(name, content)
+        return self.piece(name)
+
+    def write_table(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
         # A file name need not be valid Unicode.
-        with self._open_table("a", errors="backslashreplace") as file:
+        text = {"newline": "", "encoding": "utf-8", "errors": "backslashreplace"}
+        with replacing(self.path / name, "w", **text) as file:
             writer = csv.writer(file)
-            for row in rows:
-                if not file.tell():
+            for number, row in enumerate(rows):
+                if not number:
                     writer.writerow(row)
                 writer.writerow(
                     f"'{cell}"
@@ -91,54 +166,44 @@ class RunFolder:
                     for column, cell in row.items()
                 )
 
-    def write_table(self, name: str, lines: Sequence[Mapping[str, Any]]) -> None:
-        """For figures alone: nothing here guards users' text."""
-        with (self.path / name).open("w", newline="", encoding="utf-8") as file:
-            csv.writer(file).writerows([lines[0], *(line.values() for line in lines)])
-
-    def rows(self) -> Iterator[dict[str, str]]:
-        with self._open_table("r") as file:
+    def rows(self, name: str = "results.csv") -> Iterator[dict[str, str]]:
+        with (self.path / name).open(newline="", encoding="utf-8") as file:
             for row in csv.DictReader(file):
-                yield row | {column: row[column].removeprefix("'") for column in TEXT_COLUMNS}
+                yield row | {c: row[c].removeprefix("'") for c in TEXT_COLUMNS if c in row}
 
     def save_image(self, name: str, image: Tensor, bounds: tuple[float, float], png: bool) -> str:
-        """Writes a new file under `name`, or a numbered one if that is taken; returns its path."""
-        suffix = ".png" if png else ".npy"
-        path, number = self.path / (name + suffix), 1
+        """Returns the file's path within the folder."""
+        path = self.path / (name := name + (".png" if png else ".npy"))
         path.parent.mkdir(parents=True, exist_ok=True)
-        while path.exists():
-            number += 1
-            path = self.path / f"{name}-{number}{suffix}"
         if png:
             to_picture(image, bounds).save(path, compress_level=1)
         else:
             np.save(path, image.numpy())
-        return path.relative_to(self.path).as_posix()
+        return name
 
     def load_image(self, name: str, bounds: tuple[float, float]) -> Tensor:
         """Channels first, in [0, 1]."""
+        if not (self.path / name).resolve().is_relative_to(self.path.resolve()):
+            raise InputError(f"{self.path} names an image outside itself, {name}; run it again.")
         if name.endswith(".npy"):
             return (torch.tensor(np.load(self.path / name)) - bounds[0]) / (bounds[1] - bounds[0])
         with Image.open(self.path / name) as picture:
             return torch.tensor(np.atleast_3d(np.array(picture))).permute(2, 0, 1) / 255
 
-    def _is_run(self) -> bool:
-        try:
-            return json.loads((self.path / MANIFEST).read_bytes())["program"] == "yoao"
-        except (ValueError, KeyError, TypeError):
-            return False
-
-    def _open_table(self, mode: str, errors: str = "strict") -> Any:
-        return (self.path / "results.csv").open(mode, newline="", encoding="utf-8", errors=errors)
-
-    def _write_json(self, name: str, content: Mapping[str, Any], mode: str) -> None:
-        text = json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2, allow_nan=False)
-        with (self.path / name).open(mode, encoding="utf-8") as file:
-            file.write(text + "\n")
+    def _write_json(self, name: str, content: Mapping[str, Any], indent: int | None = 2) -> None:
+        versioned = {"format_version": FORMAT_VERSION, **content}
+        text = json.dumps(versioned, indent=indent, allow_nan=False)
+        write_whole(self.path / name, f"{text}\n".encode())
 
     def _read_json(self, name: str) -> dict[str, Any]:
-        content: dict[str, Any] = json.loads((self.path / name).read_bytes())
-        if content["format_version"] > FORMAT_VERSION:
+        try:
+            content: dict[str, Any] = json.loads((self.path / name).read_bytes())
+            version = content["format_version"]
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(
+                f"{self.path / name} is damaged ({brief(error)}); delete it, and run again."
+            ) from error
+        if version > FORMAT_VERSION:
             raise InputError(f"{self.path} was written by a newer yoao; upgrade to read it.")
         return content
 

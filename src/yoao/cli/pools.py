@@ -1,0 +1,125 @@
+"""Takes a run's pools into its folder: those not yet there, shared among the team."""
+
+import heapq
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from yoao.cli.job import Job
+from yoao.findings import Findings
+from yoao.progress import progress_bar
+from yoao.report.summary import summarize
+from yoao.runner import Outcome, Runner
+from yoao.store.results import ImageWriter
+from yoao.store.run_folder import RunFolder
+
+ORIGINALS_KEPT = 12  # for the report's pictures
+Row = Mapping[str, str]
+
+
+@dataclass
+class PoolRun:
+    job: Job
+    runner: Runner
+    folder: RunFolder
+
+    def __post_init__(self) -> None:
+        self.images = ImageWriter(self.folder, self.job.data.ids, self.job.data.bounds)
+        self.png = bool(self.runner.settings.levels)
+
+    def complete(
+        self,
+        manifest: Callable[[], dict[str, Any]],
+        overwrite: bool,
+        figures: Callable[[Findings], dict[str, Any]] = lambda findings: {},
+    ) -> None:
+        """Afterwards the folder is finished. Only the leader calls `manifest` and `figures`."""
+        team = self.job.team
+        self.runner.fixed_pool_size, missing = team.share(lambda: self._open(manifest(), overwrite))
+        self._work(missing)
+        team.meet()
+        if team.leads and not self.folder.finished:
+            self._assemble(figures)
+
+    @property
+    def starts(self) -> range:
+        return range(0, len(self.job.data), self.runner.pool_size(math.prod(self.job.data.shape)))
+
+    def _open(self, manifest: dict[str, Any], overwrite: bool) -> tuple[int, list[int]]:
+        folder = self.folder
+        folder.open(manifest | {"pool_size": self.starts.step}, overwrite)
+        if folder.resumed:  # perhaps on another device, which would choose other pools
+            self.runner.fixed_pool_size = folder.manifest()["pool_size"]
+        elif self.job.team.size > 1:  # The others cannot wait for the leader's first results.
+            self.runner.try_one()
+            folder.begin()
+        missing = [] if folder.finished else [s for s in self.starts if not folder.has_piece(s)]
+        return self.starts.step, missing
+
+    def _work(self, missing: list[int]) -> None:
+        team, count = self.job.team, len(self.job.data)
+        claims, done = team.claim(missing), team.counter()
+        left = sum(min(self.starts.step, count - start) for start in missing)
+        show = self.job.options.progress if team.leads and missing else False
+        saving: Future[None] | None = None
+        self._clock, shown = time.perf_counter(), 0
+        with (
+            progress_bar(self.runner.settings.name, count, show, count - left) as advance,
+            ThreadPoolExecutor(1) as saver,
+        ):
+
+            def receive(outcome: Outcome) -> None:
+                """Saves each pool while the next is attacked."""
+                nonlocal saving, shown
+                if saving:
+                    saving.result()
+                self.folder.begin()
+                saving = saver.submit(self._store, outcome)
+                advance((total := done(len(outcome.samples))) - shown)
+                shown = total
+                team.check()
+
+            self.runner.run(receive, claims)
+            if saving:
+                saving.result()
+
+    def _store(self, outcome: Outcome) -> None:
+        start, examples = outcome.samples.start, (outcome.saved or outcome.result).adversarial
+        rows = outcome.rows(self.job.data.ids[outcome.samples.places], self.job.names)
+        for place, row in enumerate(rows):
+            if row["status"] == "fooled":
+                png = outcome.as_png[place] if outcome.as_png else self.png
+                row["image"] = self.images.save("images", start + place, row, examples[place], png)
+        before, self._clock = self._clock, time.perf_counter()
+        seconds = (self._clock - before) / self.job.team.size
+        # After its images, so that a row never names a missing file.
+        piece = {"rows": rows, "findings": asdict(outcome.findings), "seconds": seconds}
+        self.folder.store_piece(start, piece)
+
+    def _assemble(self, figures: Callable[[Findings], dict[str, Any]]) -> None:
+        folder, parts, seconds = self.folder, [], 0.0
+        nearest: list[tuple[float, int]] = []
+        for start in self.starts:
+            piece = folder.piece(start)
+            parts.append(Findings(**piece["findings"]))
+            seconds += piece["seconds"]
+            fooled = [(p, row) for p, row in enumerate(piece["rows"], start) if row["image"]]
+            # An evaluation shows its weakest inputs, and an attack its first ones.
+            ranked = [(float(row.get("closest", 0)), place) for place, row in fooled]
+            nearest = heapq.nsmallest(ORIGINALS_KEPT, nearest + ranked)
+        (folder.path / "images").mkdir(exist_ok=True)
+        folder.write_table("results.csv", self._rows({place for _, place in nearest}))
+        findings = Findings.joined(parts)
+        summary = summarize(folder.rows(), self.job.data.labels is not None, seconds)
+        folder.finish(summary | {"notes": findings.warnings()} | figures(findings))
+
+    def _rows(self, shown: set[int]) -> Iterator[Row]:
+        for start in self.starts:
+            for place, row in enumerate(self.folder.piece(start)["rows"], start):
+                if place in shown:
+                    image, png = self.job.data.read([place]).inputs[0], row["image"].endswith("png")
+                    row["original"] = self.images.save("originals", place, row, image, png)
+                yield row

@@ -1,0 +1,78 @@
+"""From whatever a model returns to its logits."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from yoao.core.bypass import name_of
+from yoao.errors import InputError
+
+
+class LastSquash(TorchFunctionMode):
+    """Keeps what went into the last softmax or sigmoid, which saturation cannot have erased."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.last: tuple[Tensor, Tensor] | None = None
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        output = func(*args, **(kwargs or {}))
+        if name_of(func) in ("softmax", "_softmax", "sigmoid") and args:
+            self.last = args[0], output
+        return output
+
+    def input_of(self, scores: Tensor) -> Tensor | None:
+        if self.last is None or self.last[1].numel() != scores.numel():
+            return None
+        before, after = (values.reshape(scores.shape) for values in self.last)
+        same = (after == scores) | scores.isnan()
+        # A softmax over the batch, not the classes, would not keep each row's order.
+        ordered = after.gather(1, before.argmax(1, True))[:, 0] >= after.amax(1)
+        return before if same.all() and (ordered | scores.isnan().any(1)).all() else None
+
+
+def are_probabilities(scores: Tensor) -> bool:
+    finite = scores.detach()[scores.isfinite().all(1)].float()
+    tolerance = max(1e-5, 4 * torch.finfo(scores.dtype).eps)
+    sums_to_one = ((finite.sum(1) - 1).abs() < tolerance).all()
+    return bool(scores.shape[1] > 1 and len(finite) and sums_to_one and (finite >= 0).all())
+
+
+def spread(logits: Tensor) -> Tensor:
+    """The range of each row's logits. A class ruled out by a huge negative one does not count."""
+    return (logits.amax(1) - logits.amin(1)).minimum(10 * contenders(logits))
+
+
+def contenders(logits: Tensor) -> Tensor:
+    """The magnitude of the two highest logits."""
+    return logits.topk(2).values.abs().amax(1)
+
+
+def find_scores(output: Any, count: int) -> Tensor:
+    """The (count, classes) tensor in what the model returned; one column for a single score."""
+    if isinstance(output, Mapping):
+        parts = [output["logits"]] if "logits" in output else list(output.values())
+    else:
+        output = getattr(output, "logits", output)
+        parts = list(output) if isinstance(output, tuple | list) else [output]
+    tensors = [part for part in parts if isinstance(part, Tensor) and part.is_floating_point()]
+    if len(tensors) == 1 and tensors[0].numel() == count:
+        return tensors[0].reshape(count, 1)
+    if len(tensors) == 1 and tensors[0].squeeze().ndim == 1 + (count > 1):
+        # Such as (count, classes, 1, 1), or a batch of one that the model squeezed away.
+        tensors = [torch.atleast_2d(tensors[0].squeeze())]
+    found = [t for t in tensors if t.ndim == 2 and len(t) == count]
+    if len(found) == 1 and found[0].shape[1] > 1:
+        return found[0]
+    seen = [
+        tuple(part.shape) if isinstance(part, Tensor) else type(part).__name__ for part in parts
+    ]
+    raise InputError(
+        f"The model returned {seen} for {count} inputs; wrap it to return one tensor of logits "
+        f"of shape ({count}, classes)."
+    )

@@ -1,0 +1,45 @@
+"""Random numbers that can be repeated, and that leave the caller's alone."""
+
+import random
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def derived_seed(*parts: object) -> int:
+    """A seed for one piece of a run, so that pieces can be taken in any order."""
+    return zlib.crc32(repr(parts).encode())
+
+
+def reseed(seed: int, device: torch.device) -> None:
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index or 0].manual_seed(seed)
+    # Models and transforms draw from these too.
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+
+
+@contextmanager
+def own_random_numbers(seed: int, device: torch.device) -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            reseed(int(seed), device)
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+def random_state(device: torch.device) -> tuple[object, ...]:
+    """Changes whenever a global generator is drawn from."""
+    states = [torch.get_rng_state()]
+    if device.type == "cuda":
+        states.append(torch.cuda.get_rng_state(device))
+    legacy: Any = np.random.get_state()
+    return torch.cat(states).numpy().tobytes(), random.getstate(), legacy[1].tobytes(), legacy[2:]

@@ -1,0 +1,1 @@
+"""Robust accuracy: the cascade of attacks, and the checks on it."""

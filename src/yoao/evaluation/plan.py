@@ -1,0 +1,53 @@
+"""An evaluation's settings, checked before any work is done."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from yoao.errors import InputError
+from yoao.settings import Settings, parse_length
+
+MOST_BUDGETS, MOST_EFFORT = 64, 1000
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: Settings  # whose `eps` is the largest budget
+    budgets: tuple[float, ...]  # rising; none for the whole curve
+    effort: float
+    expected_accuracy: float | None
+    fail_under: float | None
+
+    @classmethod
+    def resolve(
+        cls,
+        norm: str,
+        eps: float | str | Iterable[float | str] | None,
+        effort: float,
+        expected_accuracy: float | None,
+        fail_under: float | None,
+        **others: Any,
+    ) -> "Plan":
+        if str(norm).lower() not in ("linf", "l2", "l1"):
+            raise InputError(f"evaluate has no norm {norm!r}; choose from linf, l2, l1.")
+        given: Any = () if eps is None else eps.split(",") if isinstance(eps, str) else eps
+        given = given if isinstance(given, Iterable) and getattr(given, "ndim", True) else [given]
+        budgets = tuple(sorted({parse_length("eps", value) for value in given}))
+        if len(budgets) > MOST_BUDGETS:
+            raise InputError(f"Give at most {MOST_BUDGETS} budgets, or none for the whole curve.")
+        if isinstance(eps, str) and len(budgets) > 1 and "0" in eps.split(",")[:-1]:
+            raise InputError(
+                f"eps={eps!r} could be a list or hold a decimal comma; write decimals with a "
+                "point, and leave out the budget 0, whose figure is the clean accuracy."
+            )
+        if not 0 < effort <= MOST_EFFORT:
+            raise InputError(f"effort must be above 0 and at most {MOST_EFFORT}, not {effort!r}.")
+        for name, share in ("expected_accuracy", expected_accuracy), ("fail_under", fail_under):
+            if share is not None and not 0 <= share <= 1:
+                raise InputError(f"{name} is a share from 0 to 1, such as 0.6, not {share!r}.")
+        if fail_under is not None and not budgets:
+            raise InputError("fail_under is a floor on the accuracy at a budget; give eps too.")
+        settings = Settings.resolve("tight", norm, max(budgets, default=None), None, {}, **others)
+        method = replace(settings.method, gradients=40)
+        settings = replace(settings, name="evaluate", method=method, options={})
+        return cls(settings, budgets, effort, expected_accuracy, fail_under)

@@ -1,0 +1,85 @@
+"""What a run learns beyond its results. Pools' findings add up, in any order."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+NAMES_SHOWN = 10
+
+
+@dataclass
+class Findings:
+    counts: dict[str, float] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    unreadable: dict[str, str] = field(default_factory=dict)  # the cause by id
+    classes: int = 0
+    concerned: dict[str, list[int]] = field(default_factory=dict)  # a few places, by check
+    start: int = 0  # the pool's place among the inputs
+
+    @classmethod
+    def joined(cls, parts: Iterable["Findings"]) -> "Findings":
+        counts: Counter[str] = Counter()
+        whole = cls()
+        for part in parts:
+            counts.update(part.counts)
+            whole.notes += [note for note in part.notes if note not in whole.notes]
+            whole.unreadable |= part.unreadable
+            for check, places in part.concerned.items():
+                whole.concerned[check] = (whole.concerned.get(check, []) + places)[:NAMES_SHOWN]
+            whole.classes = part.classes
+        whole.counts = dict(counts)
+        return whole
+
+    def __getitem__(self, name: str) -> int:
+        return int(self.counts.get(name, 0))
+
+    def add(self, name: str, amount: float) -> None:
+        self.counts[name] = self.counts.get(name, 0) + amount
+
+    def record(self, check: str, rows: Tensor, failed: Tensor) -> None:
+        """Notes that a check tried the pool's `rows`, and on which of them it failed."""
+        self.add(f"tried/{check}", len(rows))
+        self.add(f"failed/{check}", int(failed.sum()))
+        places = self.concerned.get(check, []) + (self.start + rows[failed]).tolist()
+        self.concerned[check] = places[:NAMES_SHOWN]
+
+    @property
+    def near_chance(self) -> bool:
+        """No better than guessing, or under a fifth where there are many classes."""
+        if (count := self["labelled"]) < 8:
+            return False
+        chance = 1 / self.classes
+        error = math.sqrt(chance * (1 - chance) / count)
+        floor = 0.2 if self.classes > 20 else 0
+        return self["right"] / count <= min(max(chance + 2 * error, floor), 0.6)
+
+    def chance_warning(self) -> str:
+        cause = (
+            "check that the labels use its class order, and that the inputs are normalised "
+            "exactly once"
+        )
+        for offset in -1, 1:
+            if self[f"right with {offset}"] > max(self["labelled"] / 2, 2 * self["right"]):
+                cause = f"the labels are off by one, so add {offset} to them (--label-offset)"
+        right, count = self["right"], self["labelled"]
+        return f"The model gets only {right} of {count} clean inputs right; {cause}."
+
+    def warnings(self) -> list[str]:
+        """What the reader of the run's figures has to know."""
+        return self.notes + [self.chance_warning()] * self.near_chance + self.of_inputs()
+
+    def of_inputs(self) -> list[str]:
+        notes = []
+        for cause, text in {
+            "bad gradient": "had a zero or non-finite gradient, so a failure there is no sign of "
+            "robustness; look for rounding, saturation or a singular step in the model",
+            "not finite": "could not be read, or gave values that are not finite; they are invalid",
+            "is target": "already belong to their target class, and count as invalid",
+        }.items():
+            if self[cause]:
+                notes.append(f"{self[cause]} of {self['inputs']} inputs {text}.")
+        unreadable = sorted(self.unreadable.items())[:NAMES_SHOWN]
+        return notes + [f"{name} cannot be read ({cause})." for name, cause in unreadable]

@@ -1,0 +1,99 @@
+"""Several runs on the same inputs, side by side."""
+
+import math
+from collections.abc import Sequence
+from itertools import combinations
+from pathlib import Path
+from typing import Any
+
+from yoao.errors import InputError
+from yoao.report import intervals
+from yoao.report.page import data_url, fill
+from yoao.report.plots import Curve, plot_curves
+from yoao.report.summary import budget_text, holds_at, model_title
+from yoao.store.identity import changed_values
+from yoao.store.run_folder import RunFolder
+
+
+def write_ranking(folders: Sequence[RunFolder], page: Path) -> list[str]:
+    """Returns the findings, a sentence for each pair of runs."""
+    for folder in folders:
+        check_comparable(folders[0], folder)
+    summaries = [folder.summary() for folder in folders]
+    budgets = sorted(
+        set.intersection(*({b["eps"] for b in s.get("budgets", ())} for s in summaries))
+    )
+    curves = [Curve.of(f.rows(), summary) for f, summary in zip(folders, summaries, strict=True)]
+    runs = [
+        {
+            "path": str(folder.path),
+            "model": model_title(folder.manifest()),
+            "method": folder.manifest()["settings"]["method"],
+            "summary": summary,
+            "robust": [b for b in summary.get("budgets", ()) if b["eps"] in budgets],
+        }
+        for folder, summary in zip(folders, summaries, strict=True)
+    ]
+    pairs = combinations(enumerate(folders, 1), 2)
+    findings = [paired(a, b, budgets[-1] if budgets else None) for a, b in pairs]
+    norm = folders[0].manifest()["settings"]["norm"]
+    fill(
+        page, "ranking.html", runs=runs, findings=findings, norm=norm,
+        budgets=[budget_text(eps) for eps in budgets], curve=data_url(plot_curves(curves, norm)),
+        data=folders[0].manifest()["data"],
+    )  # fmt: skip
+    return findings
+
+
+def check_comparable(first: RunFolder, other: RunFolder) -> None:
+    def threat(manifest: dict[str, Any]) -> dict[str, Any]:
+        keys = "norm", "bounds", "levels", "targets", "confidence", "mask"
+        if manifest["command"] == "attack" or not manifest["settings"].get("budgets"):
+            keys += ("eps",)  # type: ignore[assignment]
+        return {"command": manifest["command"]} | {key: manifest["settings"][key] for key in keys}
+
+    a, b = first.manifest(), other.manifest()
+    if b["command"] not in ("attack", "evaluate"):
+        raise InputError(f"{other.path} cannot be compared; name runs of attack or evaluate.")
+    found = list(changed_values(threat(a), threat(b)))
+    if found:
+        raise InputError(
+            f"{first.path} and {other.path} have different threats ({found[0]}); "
+            "run both with the same settings."
+        )
+    # A run from before there were digests has only its data's path.
+    both = "identity" in a and "identity" in b
+    data = [(m["identity"]["data"] if both else (m["data"], m["limit"])) for m in (a, b)]
+    if data[0] != data[1]:
+        raise InputError(
+            f"{first.path} and {other.path} have different inputs; "
+            "run both with the same --data and --limit."
+        )
+
+
+def paired(a: tuple[int, RunFolder], b: tuple[int, RunFolder], eps: float | None) -> str:
+    """Input by input, which is far sharper than two intervals: McNemar's test, or the sign test."""
+    (first, one), (second, other) = a, b
+    title = f"Run {first} ({one.path}) against run {second} ({other.path})"
+    if not all(folder.summary().get("reliable", True) for folder in (one, other)):
+        return f"{title}: undecided, since an evaluation failed."
+    if eps is None and one.summary().get("budgets"):
+        return f"{title}: undecided, since the runs share no budget."
+
+    def strength(row: dict[str, str]) -> float:
+        if eps is not None:
+            return holds_at(row, eps)
+        return 0 if row["status"] == "invalid" else float(row["distance"])
+
+    wins = losses = count = 0
+    for ours, theirs in zip(map(strength, one.rows()), map(strength, other.rows()), strict=True):
+        wins, losses, count = wins + (ours > theirs), losses + (ours < theirs), count + 1
+    decided = abs(wins - losses) - 1 > intervals.Z * math.sqrt(wins + losses)
+    outcome = f"run {first if wins > losses else second} is more robust" if decided else "undecided"
+    if eps is None:
+        return f"{title}: {outcome}. The first is further on {wins} inputs, the second on {losses}."
+    gap = 100 * (wins - losses) / count
+    return (
+        f"{title}: {outcome} at {budget_text(eps)}. The gap is {gap:+.1f} "
+        f"points; {wins} inputs hold only in the first, and {losses} only in the second."
+    )

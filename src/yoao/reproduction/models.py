@@ -1,0 +1,120 @@
+"""The paper's models, trained here and kept for the next run."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from yoao.core.heap import reusing_freed_memory
+from yoao.core.seeds import derived_seed, own_random_numbers
+from yoao.data.imageset import ImageSet
+from yoao.models.pretrained import Pretrained
+from yoao.progress import progress_bar
+from yoao.store.files import write_whole
+from yoao.training.loop import Loop, Schedule
+
+FORMAT_VERSION = 1
+IMAGENET_STATISTICS = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+# The authors normalise CIFAR-10 as ImageNet. Their MNIST norms fit plain pixels.
+STATISTICS = {"cifar10": IMAGENET_STATISTICS, "mnist": ((0.0,), (1.0,))}
+HELD_OUT = 1000  # the last training images, which say when to stop
+CHECKS = 16
+
+
+def resnet18(width: int) -> nn.Module:
+    """With ImageNet's stem, as in the authors' checkpoint."""
+    import timm
+
+    channels = width, 2 * width, 4 * width, 8 * width
+    return timm.create_model("resnet18", num_classes=10, channels=channels)
+
+
+def vgg16(width: int) -> nn.Module:
+    """CIFAR's usual form: batch norm, and one linear layer on the 1 x 1 map."""
+    from torchvision.models.vgg import cfgs, make_layers
+
+    features = make_layers([c if c == "M" else c * width // 64 for c in cfgs["D"]], True)
+    for layer in features[1:]:
+        # Layers that start as the identity let so deep a network learn within a part of an epoch.
+        if isinstance(layer, nn.Conv2d):
+            nn.init.dirac_(layer.weight[: layer.in_channels])
+    return nn.Sequential(features, nn.Flatten(), nn.Linear(8 * width, 10))
+
+
+def lenet(width: int) -> nn.Module:
+    return nn.Sequential(
+        nn.Conv2d(1, width, 5), nn.MaxPool2d(2), nn.BatchNorm2d(width), nn.ReLU(),
+        nn.Conv2d(width, 2 * width, 5), nn.MaxPool2d(2), nn.BatchNorm2d(2 * width), nn.ReLU(),
+        nn.Flatten(), nn.Linear(32 * width, 128), nn.ReLU(), nn.Linear(128, 10),
+    )  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Design:
+    title: str
+    data: str
+    build: Callable[[int], nn.Module]
+    width: int
+    accuracy: float  # at which training stops
+    schedule: Schedule
+
+    def narrow(self) -> "Design":
+        """A quarter of the width, and so a sixteenth of the work."""
+        longer = replace(self.schedule, steps=self.schedule.steps * 3 // 2)
+        title = f"{self.title} at a quarter width"
+        return replace(self, title=title, width=self.width // 4, schedule=longer)
+
+
+RESNET = Design("ResNet-18", "cifar10", resnet18, 64, 0.6, Schedule(400, 128, 2e-3))
+VGG = Design("VGG16", "cifar10", vgg16, 64, 0.6, Schedule(224, 64, 1e-3))
+LENET = Design("LeNet", "mnist", lenet, 16, 0.995, Schedule(1600, 64, 4e-3))
+
+
+def trained(
+    design: Design, data: ImageSet, cache: Path, device: torch.device, seed: int, show: bool | None
+) -> Pretrained:
+    """From `cache` if this design was trained on these images before."""
+    schedule = replace(design.schedule, seed=seed)
+    key = derived_seed(design.width, design.accuracy, schedule, data.digest())
+    file = cache / f"{design.build.__name__}-{key:08x}.safetensors"
+    with own_random_numbers(seed, device):
+        model = Pretrained(design.build(design.width), STATISTICS[design.data]).to(device)
+        if not file.exists():
+            with progress_bar(f"Training {design.title}", schedule.steps, show) as advance:
+                train_until(model, data, design.accuracy, schedule, advance)
+            weights = {name: value.contiguous() for name, value in model.state_dict().items()}
+            write_whole(file, save(weights, {"format_version": str(FORMAT_VERSION)}))
+    model.load_state_dict(load_file(file))
+    return model.eval()
+
+
+def train_until(
+    model: Pretrained,
+    data: ImageSet,
+    accuracy: float,
+    schedule: Schedule,
+    advance: Callable[[int], None],
+) -> None:
+    def answers(rows: list[int] | slice) -> tuple[Tensor, Tensor]:
+        samples, device = data.read(rows), model.mean.device
+        assert samples.labels is not None
+        images = samples.inputs.to(device, memory_format=torch.channels_last)
+        return model(images), samples.labels.to(device)
+
+    held_out = min(HELD_OUT, len(data) // 5)
+    loop = Loop(model, len(data) - held_out, schedule)
+    with torch.no_grad(), reusing_freed_memory():
+        for check in range(1, CHECKS + 1):
+            model.train()
+            before = loop.done
+            loop.advance(lambda r: F.cross_entropy(*answers(r)), schedule.steps * check // CHECKS)
+            advance(loop.done - before)
+            model.eval()
+            if check > CHECKS // 2:
+                logits, labels = answers(slice(-held_out, None))
+                if (logits.argmax(1) == labels).float().mean() >= accuracy:
+                    return

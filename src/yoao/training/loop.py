@@ -1,0 +1,60 @@
+"""The one training loop."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from yoao.core.seeds import derived_seed
+
+# From the indices of a batch's examples: the loss to descend.
+BatchLoss = Callable[[list[int]], Tensor]
+WARM_UP = 0.2  # the share of the steps in which the rate rises
+
+
+@dataclass(frozen=True)
+class Schedule:
+    steps: int
+    batch_size: int
+    learning_rate: float
+    weight_decay: float = 0.01
+    seed: int = 0
+
+    def rate(self, step: int) -> float:
+        """Up and then down to 0, in straight lines."""
+        rising = (step + 1) / max(WARM_UP * self.steps, 1)
+        falling = (self.steps - step) / ((1 - WARM_UP) * self.steps)
+        return self.learning_rate * min(rising, falling, 1)
+
+
+class Loop:
+    """AdamW over `count` examples. A step's batch and rate depend on its number alone."""
+
+    def __init__(self, model: nn.Module, count: int, schedule: Schedule) -> None:
+        self.model, self.count, self.schedule, self.done = model, count, schedule, 0
+        weights = [weight for weight in model.parameters() if weight.requires_grad]
+        self.optimizer = torch.optim.AdamW(weights, weight_decay=schedule.weight_decay, fused=True)
+        self._order = -1, torch.empty(0)
+
+    def advance(self, loss_of: BatchLoss, until: int) -> float:
+        """Takes the steps before `until`, and returns their mean loss."""
+        losses = []
+        for step in range(self.done, min(until, self.schedule.steps)):
+            self.optimizer.param_groups[0]["lr"] = self.schedule.rate(step)
+            self.optimizer.zero_grad()
+            with torch.enable_grad():
+                loss = loss_of(self._batch(step))
+                loss.backward()
+            self.optimizer.step()
+            losses.append(loss.detach())
+            self.done += 1
+        return float(torch.stack(losses).mean())
+
+    def _batch(self, step: int) -> list[int]:
+        size = min(self.schedule.batch_size, self.count)
+        epoch, place = divmod(step, self.count // size)
+        if epoch != self._order[0]:
+            generator = torch.Generator().manual_seed(derived_seed(self.schedule.seed, epoch))
+            self._order = epoch, torch.randperm(self.count, generator=generator)
+        return self._order[1][place * size : (place + 1) * size].tolist()
