@@ -35,7 +35,9 @@ def test(*arguments):
     python("-m", "ruff", "check")
     python("-m", "ruff", "format", "--check")
     python("-m", "mypy")
-    python("-m", "pytest", *arguments)
+    # The tests' models are small, so a process for each core beats threads.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    python("-m", "pytest", "--numprocesses=auto", "--maxprocesses=8", *arguments)
 
 
 def benchmark(*arguments):

@@ -1,5 +1,4 @@
 import csv
-import json
 import subprocess
 import sys
 from pathlib import Path
@@ -12,38 +11,7 @@ from torchvision.transforms.functional import to_tensor
 
 import toys
 import yoao
-from yoao.cli.app import main
-
-SPEC = f"{Path(toys.__file__)}:network"
-
-
-@pytest.fixture
-def command(tmp_path, monkeypatch, capsys):
-    """Runs in a folder with set.npz, 3 of whose 20 labels are wrong. Gives status and output."""
-    monkeypatch.chdir(tmp_path)
-    x = toys.images(20, grid=True)
-    labels = toys.classes(toys.network(), x)
-    labels[:3] = (labels[:3] + 1) % 5
-    np.savez("set.npz", images=(x * 255).round().byte().permute(0, 2, 3, 1), labels=labels)
-
-    def run(*extra, model=SPEC, data="set.npz", out="run", name="attack"):
-        arguments = [name, "--model", model, "--data", data, "--out", out, *extra]
-        monkeypatch.setattr(sys, "argv", ["yoao", *arguments])
-        with pytest.raises(SystemExit) as exit:
-            main()
-        printed = capsys.readouterr()
-        return exit.value.code, printed.err if exit.value.code else printed.out
-
-    return run
-
-
-def rows(folder="run"):
-    with Path(folder, "results.csv").open(encoding="utf-8", newline="") as file:
-        return list(csv.DictReader(file))
-
-
-def summary(folder="run"):
-    return json.loads(Path(folder, "summary.json").read_text())
+from runs import rows, summary
 
 
 @pytest.mark.parametrize(("method", "norm"), toys.METHODS_AND_NORMS)

@@ -1,6 +1,7 @@
-"""What holds for every method and norm."""
+"""What holds for every method and norm, and for `evaluate`."""
 
 import copy
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -8,9 +9,8 @@ import torch
 
 import toys
 import yoao
-from yoao.attacks import METHODS
 
-pytestmark = pytest.mark.parametrize(("method", "norm"), toys.METHODS_AND_NORMS)
+pytestmark = pytest.mark.parametrize(("method", "norm"), toys.WITH_EVALUATE)
 
 
 @pytest.fixture
@@ -21,13 +21,13 @@ def attack(method, norm):
 @pytest.fixture
 def fools(method):
     """Whether the method did what it can on an easy problem. Random search need not fool all."""
-    return lambda success: success.all() if METHODS[method].gradients else success.any()
+    return lambda success: success.all() if toys.takes_gradients(method) else success.any()
 
 
 @pytest.mark.parametrize("grid", [False, True])
 @pytest.mark.parametrize("steps", [1, 8])
 @pytest.mark.parametrize("seed", range(2))
-def test_flags_agree_with_the_model(attack, norm, grid, steps, seed):
+def test_flags_agree_with_the_model(attack, method, norm, grid, steps, seed):
     model, x = toys.network(seed), toys.images(40, seed=seed, grid=grid)
     y = toys.classes(model, x)
     result = attack(model, x, y, steps=steps)
@@ -39,7 +39,8 @@ def test_flags_agree_with_the_model(attack, norm, grid, steps, seed):
     expected = toys.size(result.adversarial - x, norm).where(result.success, torch.inf)
     torch.testing.assert_close(result.distance, expected)
     assert result.adversarial.min() >= 0 and result.adversarial.max() <= 1
-    assert (result.steps[~result.success] >= 1).all() and (result.steps <= steps).all()
+    assert (result.steps[~result.success] >= 1).all()
+    assert method == "evaluate" or (result.steps <= steps).all()
     assert not result.adversarial.requires_grad
     if grid:
         assert torch.equal((result.adversarial * 255).round().byte() / 255, result.adversarial)
@@ -76,12 +77,13 @@ def test_batch_size_changes_nothing(attack):
 def test_the_budget_holds(attack, method, norm, grid):
     model, x = toys.linear(), toys.images(60, grid=grid)
     free = attack(model, x, steps=20)
-    eps = float(free.distance[free.success].median()) / (1 if method in toys.MINIMAL else 20)
+    minimal = method in (*toys.MINIMAL, "evaluate")
+    eps = float(free.distance[free.success].median()) / (1 if minimal else 20)
     result = attack(model, x, steps=20, eps=eps)
     assert (toys.size(result.adversarial - x, norm) <= eps * (1 + 1e-5) + 1e-7).all()
     assert torch.equal(result.success, toys.classes(model, result.adversarial) != result.label)
     assert not result.success.all() or norm == "l0"  # where one entry can be enough
-    if method in toys.MINIMAL:
+    if minimal:
         assert result.success[free.distance <= eps].all()
 
 
@@ -160,14 +162,113 @@ def test_an_input_that_is_not_finite_is_invalid(attack, fools):
     assert result.distance[2] == torch.inf
 
 
-def test_a_dead_gradient_is_named_or_not_needed(attack, method):
-    model = toys.linear()
-    if not METHODS[method].gradients:
-        assert attack(lambda x: model(torch.tensor(x.tolist())), toys.images(90)).success.any()
+def test_a_model_without_gradients_is_named_or_needs_none(attack, method):
+    model = torch.no_grad()(toys.linear())
+    if method == "evaluate" or not toys.takes_gradients(method):
+        assert attack(model, toys.images(40)).success.any()
         return
-    with pytest.warns(yoao.AttackWarning, match="BPDA"):
-        result = attack(lambda x: model((x * 255).round() / 255), toys.images(grid=True), steps=20)
-    assert result.success.all()
+    with pytest.raises(yoao.InputError, match=r"no gradient.*substitute"):
+        attack(model, toys.images())
+
+
+def rounding(x):
+    return (x * 255).round() / 255
+
+
+def confident(model, x):
+    return 3000 * model(x)
+
+
+# Each makes the decisions of the plain model, and has a note that says what was done about it.
+DISGUISES = {
+    "rounding": (lambda model, x: model(rounding(x)), "BPDA"),
+    "rounding in place": (lambda model, x: model(x.mul(255).add_(0.5).floor_() / 255), "BPDA"),
+    "a cast": (lambda model, x: model((x * 255 + 0.5).byte() / 255), "BPDA"),
+    "a division": (lambda model, x: model((x * 255 + 0.5) // 1 / 255), "BPDA"),
+    "detach": (lambda model, x: model(x.detach()), "BPDA"),
+    "NumPy": (lambda model, x: model(torch.from_numpy(x.numpy() * 1)), "BPDA"),
+    "a saturated softmax": (lambda model, x: confident(model, x).softmax(1), "probabilities"),
+    "large logits": (confident, None),
+    "small logits": (lambda model, x: model(x) / 1000, None),
+    "a tuple": (lambda model, x: (model(x), x), None),
+    "a dictionary": (lambda model, x: {"features": model(x) * 0, "logits": model(x)}, None),
+}
+
+
+@pytest.mark.parametrize("disguise", DISGUISES)
+def test_the_same_decisions_in_disguise(attack, method, fools, disguise):
+    (wrap, note), model, x = DISGUISES[disguise], toys.linear(), toys.images(grid=True)
+    expected = note and method != "evaluate" and (note != "BPDA" or toys.takes_gradients(method))
+    with pytest.warns(yoao.AttackWarning, match=note) if expected else nullcontext():
+        result = attack(partial(wrap, model), x, steps=20)
+    assert fools(result.success)
+    assert torch.equal(result.success, toys.classes(model, result.adversarial) != result.label)
+    if method in ("once", "tight", "deepfool", "superdeepfool", "evaluate"):
+        plain = attack(model, x, steps=20)
+        torch.testing.assert_close(result.distance, plain.distance, rtol=0.1, atol=0)
+
+
+def test_a_substitute_gives_the_gradients_and_the_model_the_verdicts(attack, fools):
+    model, x = toys.linear(), toys.images()
+    result = attack(torch.no_grad()(model), x, substitute=model, steps=20)
+    assert fools(result.success)
+    assert torch.equal(result.success, toys.classes(model, result.adversarial) != result.label)
+
+
+@pytest.mark.filterwarnings("ignore:The model has one output")
+@pytest.mark.parametrize("squash", [lambda z: z, torch.sigmoid])
+def test_one_output_is_two_classes(attack, fools, squash):
+    model, x = toys.linear(classes=1), toys.images(20)
+    result = attack(lambda u: squash(model(u))[:, 0], x, steps=20)
+    assert torch.equal(result.clean_class, (model(x)[:, 0] > 0).long()) and fools(result.success)
+    assert torch.equal(result.predicted, (model(result.adversarial)[:, 0] > 0).long())
+
+
+@pytest.mark.filterwarnings("ignore:.*zero or non-finite gradient")
+def test_a_nan_in_the_gradient_never_reaches_the_result(attack, fools):
+    model, x = toys.linear(), toys.images()
+    x[:4, 0, 0, 0] = 0
+
+    def rooted(u):
+        return model(u.sqrt() ** 2)
+
+    result = attack(rooted, x, steps=20)
+    assert fools(result.success) and result.adversarial.isfinite().all()
+    assert torch.equal(result.success, toys.classes(rooted, result.adversarial) != result.label)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+def test_other_number_formats(attack, dtype):
+    model, x = toys.linear().to(dtype), toys.images().to(dtype)
+    result = attack(model, x, steps=20)
+    assert result.adversarial.dtype == torch.promote_types(dtype, torch.float32)
+    fooled = toys.classes(model, result.adversarial.to(dtype)) != result.label
+    assert result.success.any() and fooled[result.success].all()
+
+
+@pytest.mark.filterwarnings("ignore:The model draws random numbers")
+def test_a_lucky_draw_is_no_success(attack, method):
+    model, x = toys.linear(), toys.images()
+
+    def noisy(u):
+        return model(u + 0.01 * torch.randn_like(u))
+
+    result = attack(noisy, x, toys.classes(model, x), steps=10)
+    torch.manual_seed(5)
+    fooled = torch.stack(
+        [toys.classes(noisy, result.adversarial) != result.label for _ in range(200)]
+    )
+    assert (fooled.float().mean(0)[result.success] > 0.4).all()
+    if method in ("once", "tight", "pgd", "apgd", "evaluate"):
+        assert "not_fooled" not in result.status
+
+
+def test_normalised_images_are_refused_until_declared(attack, fools):
+    model, x = toys.linear(), toys.images()
+    with pytest.raises(yoao.InputError, match="normalize="):
+        attack(model, (x - 0.5) / 0.1)
+    result = attack(lambda u: model(u * 0.1 + 0.5), x, normalize=(0.5, 0.1), steps=20)
+    assert fools(result.success)
     assert torch.equal(result.success, toys.classes(model, result.adversarial) != result.label)
 
 

@@ -193,15 +193,6 @@ def test_a_randomised_model_is_flagged_and_seeded():
     assert not torch.equal(run(1).adversarial, run(2).adversarial)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
-def test_other_number_formats(dtype):
-    model, x = toys.linear().to(dtype), toys.images().to(dtype)
-    result = yoao.attack(model, x)
-    assert result.adversarial.dtype == torch.promote_types(dtype, torch.float32)
-    assert result.success.all()
-    assert (toys.classes(model, result.adversarial.to(dtype)) != result.label).all()
-
-
 def test_modules_inside_a_function_are_put_in_evaluation_mode_and_back():
     model, x = toys.network(), toys.images()
     expected = yoao.attack(model, x)

@@ -9,7 +9,8 @@ from yoao.attacks import METHODS
 ORDERS = {"l0": 0, "l1": 1, "l2": 2, "linf": torch.inf}
 DUALS = {"l1": torch.inf, "l2": 2, "linf": 1}
 METHODS_AND_NORMS = [(name, norm) for name, method in METHODS.items() for norm in method.norms]
-
+WITH_EVALUATE = METHODS_AND_NORMS + [("evaluate", norm) for norm in ("linf", "l2", "l1")]
+SPEC = f"{__file__}:network"
 
 MINIMAL = "once", "tight", "yoao", "yoao-released", "deepfool", "superdeepfool", "sparsefool"
 PATCHES = "square", "onepixel", "pixle", "pifgsmpp"
@@ -18,6 +19,10 @@ AMPLE = {"linf": 0.1, "l2": 1.0, "l1": 4.0}  # well above any distance of the li
 
 def attack(method, norm, *arguments, **options):
     """With an ample budget if the method needs one, and without `steps` if it takes just one."""
+    if method == "evaluate":
+        options.pop("steps", None)
+        options.setdefault("eps", AMPLE[norm] * options.get("bounds", (0, 1))[1])
+        return yoao.evaluate(*arguments, norm=norm, **{"levels": "auto"} | options).result
     if METHODS[method].norms[norm]:
         options.setdefault("eps", AMPLE[norm] * options.get("bounds", (0, 1))[1])
     if "steps" not in METHODS[method].options:
@@ -25,6 +30,10 @@ def attack(method, norm, *arguments, **options):
     if method == "square":
         options.setdefault("steps", 100)
     return yoao.attack(*arguments, method=method, norm=norm, **options)
+
+
+def takes_gradients(method):
+    return method == "evaluate" or METHODS[method].gradients > 0
 
 
 def linear(classes=5, shape=(3, 8, 8), seed=0):

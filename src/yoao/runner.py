@@ -22,6 +22,7 @@ from yoao.core.seeds import derived_seed, reseed
 from yoao.core.threat import Threat
 from yoao.core.verify import verify
 from yoao.data.imageset import ImageSet
+from yoao.data.resampling import ThroughLoader
 from yoao.data.stream import count_inputs, pools
 from yoao.errors import InputError
 from yoao.findings import Findings
@@ -59,10 +60,13 @@ class Runner:
         self.count = count_inputs(data)
         device = data.device if isinstance(data, Tensor) else torch.device("cpu")
         self.classifier = Classifier(model, settings.normalize, device)
+        self.full_size = isinstance(data, ImageSet) and data.loader is not None
+        if self.full_size:
+            self.classifier.resize = ThroughLoader(data.loader, data.bounds)
         self.substitute = None
         if settings.substitute is not None:
             self.substitute = self.classifier.alongside(settings.substitute)
-        self.fixed_pool_size: int | None = None
+        self.fixed_pool_size = 1 if self.full_size else None
         self.probe: Probe | None = None
 
     def run(self, receive: Callable[[Outcome], None], starts: Iterable[int] | None = None) -> None:
@@ -133,19 +137,20 @@ class Runner:
             for values in (samples.labels, pool_targets(settings, samples.places, self.count))
         )
         cost = Cost.zero(len(samples), device)
-        if self.probe is None:
+        if self.probe is None or self.full_size:
             self.probe = Probe(self.classifier, samples.inputs.shape[1:], settings.batch_size)
             self.probe.substitute = self.substitute
             # Always on the first inputs, so that a resumed run or another worker is set up alike.
-            head = self._threat(self.data.read(slice(SET_UP_ROWS))) if samples.start else threat
-            self.probe.cost = Cost.zero(len(head.x), device) if samples.start else cost
+            later = samples.start and not self.full_size
+            head = self._threat(self.data.read(slice(SET_UP_ROWS))) if later else threat
+            self.probe.cost = Cost.zero(len(head.x), device) if later else cost
             self.set_up(self.probe, head)
         self.probe.cost = cost
         reseed(derived_seed(int(settings.seed), samples.start), device)
-        return pose(self.probe, threat, labels, targets, settings)
+        return pose(self.probe, threat, labels, targets, self.settings)
 
     def set_up(self, probe: Probe, head: Threat) -> None:
-        settings, count = self.settings, self.count or 100 * len(head.x)
+        settings, count = self.settings, 1 if self.full_size else self.count or 100 * len(head.x)
         x = head.x[:SET_UP_ROWS].nan_to_num(0, 0, 0)
         probe.prepare(x, count, settings.method.gradients, settings.precision == "auto")
         if settings.cache is not None:

@@ -8,6 +8,7 @@ from yoao.cli.options import AttackOptions, MethodOptions
 from yoao.cli.pools import PoolRun
 from yoao.cli.terminal import figure_table, show
 from yoao.cli.values import parse_options
+from yoao.errors import InputError
 from yoao.report.page import write_attack_report
 from yoao.report.summary import circumstances, headline
 from yoao.runner import Runner
@@ -30,6 +31,8 @@ def runner_for(job: Job, options: MethodOptions, settings: Settings) -> Runner:
 def run_attack(options: AttackOptions, data_title: str | None = None) -> None:
     """`data_title` stands in the report in place of the data's path."""
     settings = settings_for(options.method, options, parse_options(options.options))
+    if options.full_size and not settings.levels:
+        raise InputError("--full-size goes through an 8-bit loader; leave --levels none out.")
     with started(options, "attack") as job:
         job.data_title = data_title or job.data_title
         runner, folder = runner_for(job, options, settings), job.folder

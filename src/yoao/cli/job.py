@@ -7,17 +7,19 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from yoao.cli import values
 from yoao.cli.options import InputOptions, RunOptions
 from yoao.core.classifier import Classifier, Model
-from yoao.data.load import load_data
+from yoao.data.encoded import Request
+from yoao.data.load import load
+from yoao.data.tables import Columns
 from yoao.errors import InputError
-from yoao.models.load import load_model
+from yoao.models.load import load_model, on_device
 from yoao.runner import Runner
 from yoao.store.identity import model_identity, tensor_digest
 from yoao.store.run_folder import RunFolder
@@ -56,15 +58,18 @@ class Job:
         self.options, self.command, self.folder, self.team = options, command, folder, team
         self.device = values.parse_device(options.device)
         self.model = self.load(options.model, options.weights)
-        data = load_data(options.data, self.model, size=options.size, limit=options.limit)
+        columns = Columns(options.image_column, options.label_column, options.label_offset)
+        request = Request(
+            self.model, options.size, options.limit, getattr(options, "full_size", False)
+        )
+        data = load(options.data, options.labels, columns, request)
         self.data = replace(data, bounds=values.parse_bounds(options.bounds))
         self.data_title = str(options.data)
         names = getattr(self.model, "class_names", None) or data.class_names or ()
         self.names = [str(name) for name in names]
 
-    def load(self, spec: str, weights: Any = None) -> Model:
-        model = load_model(spec)
-        return model.to(self.device) if isinstance(model, nn.Module) else model
+    def load(self, spec: str, weights: Path | None = None) -> Model:
+        return on_device(load_model(spec, weights), self.device)
 
     def class_index(self, text: str | None) -> int | None:
         return values.parse_target(text, self.names, getattr(self.model, "class_ids", None))

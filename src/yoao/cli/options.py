@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-ATTACK, MODEL, ENGINE = "The attack", "Feeding the model", "Running"
+ATTACK, MODEL, LABELS, ENGINE = "The attack", "Feeding the model", "Labels", "Running"
 
 
 def option(text: str, metavar: str | None = None, panel: str | None = None, name: str = "") -> Any:
@@ -29,14 +29,19 @@ class FolderOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class InputOptions(FolderOptions):
-    model: Annotated[str, option("timm:NAME or FILE.py:FUNCTION.", "SPEC")]
-    data: Annotated[Path, option("An image, a folder, class folders, .npz or MNIST.", "PATH")]
+    model: Annotated[str, option("timm:NAME, hf:OWNER/NAME, FILE.py:FUNCTION and more.", "SPEC")]
+    data: Annotated[Path, option("Images, a label table, an array file, or a name.", "PATH")]
     limit: Annotated[int | None, option("Take only the first N images.", "N")] = None
 
     weights: Annotated[Path | None, option("Load these into the model.", "FILE", MODEL)] = None
     normalize: Annotated[str | None, option("Such as .5,.5,.5:.2,.2,.2", "MEAN:STD", MODEL)] = None
     bounds: Annotated[str, option("Black and white; 0,1 by default.", "LOW,HIGH", MODEL)] = "0,1"
     size: Annotated[int | None, option("Resize and crop to N x N.", "N", MODEL)] = None
+
+    labels: Annotated[Path | None, option("A table or .npy for --data.", "FILE", LABELS)] = None
+    image_column: Annotated[str | None, option("In a table.", "NAME", LABELS)] = None
+    label_column: Annotated[str | None, option("In a table.", "NAME", LABELS)] = None
+    label_offset: Annotated[int, option("-1 for labels that count from 1.", "N", LABELS)] = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +75,9 @@ class AttackOptions(MethodOptions):
     """Attack a model on some images, and write the examples and a report."""
 
     method: Annotated[str, option("once (the default), tight, pgd and more.", "M")] = "once"
+    full_size: Annotated[
+        bool, option("Attack each photo at its own resolution.", None, ATTACK, "--full-size")
+    ] = False
 
 
 @dataclass(frozen=True, kw_only=True)

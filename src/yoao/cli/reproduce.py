@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from rich import box
 from rich.table import Table
-from torch import nn
 
 from yoao.cli.job import environment
 from yoao.cli.options import ReproduceOptions
@@ -18,12 +17,13 @@ from yoao.cli.terminal import show
 from yoao.cli.values import parse_device
 from yoao.core.classifier import Classifier, Model
 from yoao.data.arrays import from_arrays
+from yoao.data.encoded import Request
 from yoao.data.imageset import ImageSet
 from yoao.data.load import load_data
 from yoao.data.named import CIFAR10_CLASSES, downloads, read_named
 from yoao.data.photos import sample_photos
 from yoao.errors import InputError
-from yoao.models.load import load_model
+from yoao.models.load import load_model, on_device
 from yoao.progress import progress_bar
 from yoao.report.reproduction import cells, clamp_finding, write_reproduction_report
 from yoao.reproduction import figures, models
@@ -169,11 +169,10 @@ class Reproduction:
         images, labels = read_named(name, train, self.root)
         if labels is None:
             raise InputError(f"{self.root / name} has no labels; give the whole data set.")
-        return from_arrays(Path(name), images, labels, None, None, limit)
+        return from_arrays(Path(name), images, labels, Request(limit=limit))
 
     def load(self, spec: str) -> Model:
-        model = load_model(spec)
-        return model.to(self.device) if isinstance(model, nn.Module) else model
+        return on_device(load_model(spec), self.device)
 
     def save(self, number: int, png: bytes) -> None:
         write_whole(self.folder.path / f"figure{number}.png", png)

@@ -1,6 +1,7 @@
 """From the text of an option to its value."""
 
 import json
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -64,6 +65,8 @@ def parse_options(pairs: Sequence[str] | None) -> dict[str, Any]:
 def parse_device(text: str | None) -> torch.device:
     try:
         device = torch.device(text or ("cuda" if torch.cuda.is_available() else "cpu"))
+        if device == torch.device("cuda") and torch.cuda.is_available():  # a GPU for each worker
+            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
         return torch.zeros(1, device=device).device
     except (RuntimeError, AssertionError) as error:
         raise InputError(

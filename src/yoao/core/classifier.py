@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from yoao.core.outputs import LastSquash, are_probabilities, contenders, find_scores, spread
 from yoao.core.seeds import own_random_numbers, random_state
@@ -55,6 +56,7 @@ class Classifier:
         if normalize is not None and self.own_normalization:
             raise InputError("This model normalises its own inputs; leave `normalize` out.")
         self.model, self.normalize = model, normalize
+        self.resize: Callable[[Tensor], Tensor] | None = None  # for inputs at their own size
         self.notes: dict[str, None] = {}
         self.randomised = self.single_score = False
         self.device, self.dtype = device, None
@@ -90,10 +92,13 @@ class Classifier:
     def alongside(self, model: Model) -> "Classifier":
         """Another model on the same inputs."""
         normalize = None if hasattr(model, "normalization") else self.normalize
-        return Classifier(model, normalize, self.device)
+        other = Classifier(model, normalize, self.device)
+        other.resize = self.resize
+        return other
 
     def __call__(self, inputs: Tensor) -> Tensor:
         dtype, first = inputs.dtype, self._gives_probabilities is None
+        inputs = self.resize(inputs) if self.resize else inputs
         inputs = self._normalized(inputs).to(self.dtype or dtype)
         if not (first or self._gives_probabilities):
             return as_logits(self._scores(inputs), dtype)
@@ -194,6 +199,11 @@ class Classifier:
         self._modes |= new
         if self._gives_probabilities is None and isinstance(self.model, nn.Module):
             self._channels_last = any(isinstance(module, nn.Conv2d) for module in new)
+        if any(isinstance(module, _BatchNorm) and module.running_mean is None for module in new):
+            self.notes[
+                "The model has a batch norm without running statistics, so a verdict holds only "
+                "within its own batch; give it statistics, or set batch_size=1."
+            ] = None
         if any(new.values()):
             set_mode(root, False)
 

@@ -45,7 +45,7 @@ class Samples:
     def places(self) -> slice:
         return slice(self.start, self.start + len(self))
 
-    def __getitem__(self, rows: slice) -> "Samples":
+    def __getitem__(self, rows: slice | list[int]) -> "Samples":
         return Samples(self.inputs[rows], None if self.labels is None else self.labels[rows])
 
     @classmethod

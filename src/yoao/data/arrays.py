@@ -1,4 +1,4 @@
-"""Data sets held in one file: .npz, and MNIST's idx format."""
+"""Data sets held in one file: .npz, .npy, and MNIST's idx format."""
 
 import gzip
 import zlib
@@ -14,6 +14,7 @@ from PIL import Image
 from torch import Tensor
 
 from yoao.core.samples import as_classes
+from yoao.data.encoded import Request
 from yoao.data.imageset import ImageSet
 from yoao.data.pictures import Fitting
 from yoao.errors import InputError, brief
@@ -41,6 +42,15 @@ def read_npz(path: Path) -> tuple[Array, Array | None]:
     )
 
 
+def read_npy(path: Path) -> Array:
+    try:
+        return np.load(path, mmap_mode="r", allow_pickle=False)
+    except DAMAGED as error:
+        raise InputError(
+            f"{path} cannot be read ({brief(error)}); save one plain array with numpy.save."
+        ) from error
+
+
 def is_idx_images(path: Path) -> bool:
     return "idx3-ubyte" in path.name
 
@@ -63,16 +73,17 @@ def read_idx(path: Path) -> Array:
         raise InputError(f"{path} cannot be read ({brief(error)}); fetch it again.") from error
 
 
-def from_arrays(
-    path: Path, images: Array, labels: Array | None, model: Any, size: int | None, limit: int | None
-) -> ImageSet:
+def from_arrays(path: Path, images: Array, labels: Array | None, request: Request) -> ImageSet:
+    if request.full_size:
+        raise InputError(f"{path} holds arrays, not photos; leave --full-size out.")
+    limit = request.limit
     if labels is not None and labels.shape[:1] != images.shape[:1]:
         raise InputError(
             f"{path} has images of shape {images.shape} but labels of shape {labels.shape}; "
             "give one label for each image."
         )
     images = as_pixels(path, images)[:limit]
-    fitting = Fitting.choose(model, size, images.shape[1:])
+    fitting = Fitting.choose(request.model, request.size, images.shape[1:])
     ready = fitting.shape == images.shape[1:]
     if not ready and images.dtype != np.uint8:
         raise InputError(
@@ -82,7 +93,7 @@ def from_arrays(
 
     def read(rows: Sequence[int]) -> Tensor:
         if ready:
-            return torch.from_numpy(images[list(rows)])
+            return torch.from_numpy(np.array(images[list(rows)], images.dtype.newbyteorder("=")))
         chosen = images[list(rows)]
         arrays = (image[0] if len(image) == 1 else image.transpose(1, 2, 0) for image in chosen)
         return torch.stack([fitting(Image.fromarray(array), str(path)) for array in arrays])
@@ -97,7 +108,8 @@ def from_arrays(
 def as_pixels(path: Path, images: Array) -> Array:
     """(images, channels, height, width), as uint8 or floating point."""
     shape = images.shape
-    images = images[:, None] if images.ndim == 3 else images
+    if images.ndim == 3:  # Grey images, or a single one with its colours last.
+        images = images[None] if shape[2] == 3 else images[:, None]
     if images.ndim == 4 and images.shape[1] not in (1, 3):
         images = images.transpose(0, 3, 1, 2)
     if images.ndim != 4 or images.shape[1] not in (1, 3) or not images.size:

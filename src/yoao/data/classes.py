@@ -1,49 +1,72 @@
-"""Which class a folder's name stands for. Its place in the sorted listing is the last resort."""
+"""Which class a name stands for. Its place in the sorted listing is the last resort."""
 
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
+import torch
+
+from yoao.core.classifier import Classifier
 from yoao.errors import InputError
 
 
-def label_folders(
-    root: Path, folders: Sequence[str], model: Any, count_classes: Callable[[], int | None]
+def class_indices(
+    names: Sequence[str],
+    listing: Sequence[str],
+    model: Any,
+    shape: Sequence[int],
+    place: Path,
+    kind: str,
 ) -> tuple[dict[str, int], Sequence[str] | None]:
-    """The index of each folder, and the classes' names if the folders tell them."""
-    folders = sorted(set(folders))
+    """The index of each name, and the classes' names if only the `listing` tells them.
+
+    `kind` says what the names are in `place`: "folder" or "label".
+    """
+    names = sorted(set(names))
     known = getattr(model, "class_names", None)
     for table in getattr(model, "class_ids", None), known:
-        if table and (index := look_up(folders, table)):
+        if table and (index := look_up(names, table)):
             return index, None
-    if all(folder.isdecimal() for folder in folders):
-        return {folder: int(folder) for folder in folders}, None
+    if all(name.isdecimal() for name in names):
+        return {name: int(name) for name in names}, None
     if known:
         tables = known, getattr(model, "class_ids", None) or ()
         stranger = next(
-            (name for name in folders if not any(look_up([name], table) for table in tables)),
-            folders[0],
+            (name for name in names if not any(look_up([name], table) for table in tables)),
+            names[0],
         )
         raise InputError(
-            f"The folder {stranger!r} in {root} matches no single class of the model; name class "
-            "folders alike, by index, class name or WordNet id, or give a folder of loose images."
+            f"The {kind} {stranger!r} in {place} matches no single class of the model; name all "
+            "classes alike, by index, class name or WordNet id, or give a folder of loose images."
         )
-    classes = count_classes()
-    if classes in (1000, None) and all(re.fullmatch(r"n\d{8}", folder) for folder in folders):
+    classes = count_classes(model, shape)
+    if classes in (1000, None) and all(re.fullmatch(r"n\d{8}", name) for name in names):
         from timm.data import ImageNetInfo
 
-        if index := look_up(folders, ImageNetInfo("imagenet-1k").label_names()):
+        if index := look_up(names, ImageNetInfo("imagenet-1k").label_names()):
             return index, None
-    # Empty folders count too, as they hold a place in the order that the model was trained on.
-    listing = sorted(p.name for p in root.iterdir() if p.is_dir() and not p.name.startswith("."))
+    listing = sorted(set(listing))
+    spellings: dict[str, str] = {}
+    for name in listing if kind == "label" else ():
+        if (other := spellings.setdefault(plain(name), name)) != name:
+            raise InputError(f"{place} has both {other!r} and {name!r}; spell each class one way.")
     if classes not in (len(listing), None):
         raise InputError(
-            f"{root} has {len(listing)} class folders, but the model has {classes} classes; "
-            "name the folders by class index, or give the model a `class_names` list."
+            f"{place} has {len(listing)} class {kind}s, but the model has {classes} classes; "
+            f"name the {kind}s by class index, or give the model a `class_names` list."
         )
-    return {folder: listing.index(folder) for folder in folders}, listing
+    return {name: index for index, name in enumerate(listing)}, listing
+
+
+def count_classes(model: Any, shape: Sequence[int]) -> int | None:
+    if model is None:
+        return None
+    classifier = Classifier(model, None, torch.device("cpu"))
+    with classifier.borrowed(seed=0):
+        return classifier(torch.zeros(1, *shape, device=classifier.device)).shape[1]
 
 
 def look_up(names: Sequence[str], table: Sequence[str]) -> dict[str, int] | None:
@@ -57,4 +80,4 @@ def look_up(names: Sequence[str], table: Sequence[str]) -> dict[str, int] | None
 
 
 def plain(name: str) -> str:
-    return re.sub(r"[\s_-]+", " ", name).strip().casefold()
+    return re.sub(r"[\s_-]+", " ", normalize("NFC", str(name))).strip().casefold()

@@ -1,82 +1,71 @@
 """One image, a folder of images, or a folder for each class."""
 
+import csv
 import os
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import Tensor
 
-from yoao.data.classes import label_folders
+from yoao.data.classes import class_indices
+from yoao.data.encoded import Labels, Request, from_encoded
 from yoao.data.imageset import ImageSet
-from yoao.data.pictures import SUFFIXES, UNREADABLE, Fitting, channels_first, open_picture
-from yoao.errors import InputError, brief
+from yoao.data.pictures import SUFFIXES
+from yoao.errors import InputError
+
+
+def is_stray(name: str) -> bool:
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir", "__pycache__")
 
 
 def find_images(root: Path) -> list[str]:
     """The images below `root`, in order, without hidden files and folders."""
     found = []
     for folder, subfolders, files in os.walk(root, followlinks=True):
-        subfolders[:] = [name for name in subfolders if not name.startswith(".")]
-        paths = (Path(folder, name) for name in files if not name.startswith("."))
+        here = Path(folder).resolve()
+        # A link back to an enclosing folder would repeat every image.
+        subfolders[:] = [
+            name
+            for name in subfolders
+            if not is_stray(name) and not here.is_relative_to(Path(folder, name).resolve())
+        ]
+        paths = (Path(folder, name) for name in files if not is_stray(name))
         found += [p.relative_to(root).as_posix() for p in paths if p.suffix.lower() in SUFFIXES]
-    if not found:
-        raise InputError(f"There are no images in {root}; name a folder of PNG or JPEG files.")
     return sorted(found)
 
 
-def from_files(
-    root: Path,
-    ids: Sequence[str],
-    model: Any,
-    size: int | None,
-    limit: int | None,
-    count_classes: Callable[[Sequence[int]], int | None],
-) -> ImageSet:
-    fitting = Fitting.choose(model, size, first_shape(root, ids))
-    unreadable: dict[str, str] = {}
-
-    def read_one(name: str) -> Tensor:
-        try:
-            return fitting(open_picture(root / name), name)
-        except UNREADABLE as error:
-            unreadable[name] = brief(error)
-            return torch.zeros(fitting.shape, dtype=torch.uint8)
-
-    def read(rows: Sequence[int]) -> Tensor:
-        with ThreadPoolExecutor(torch.get_num_threads()) as decoders:
-            return torch.stack(list(decoders.map(read_one, (ids[row] for row in rows))))
-
-    def source(row: int) -> bytes:
-        try:
-            return (root / ids[row]).read_bytes()
-        except OSError:  # Reading it as an image reports the cause.
-            return b""
-
+def from_files(root: Path, ids: Sequence[str], request: Request) -> ImageSet:
+    if not ids:
+        raise InputError(f"There are no images in {root}; name a folder of PNG or JPEG files.")
     folders = [name.rpartition("/")[0].split("/")[0] for name in ids]
-    labels, names = None, None
-    if all(folders):
-        index, names = label_folders(root, folders, model, lambda: count_classes(fitting.shape))
-        labels = torch.tensor([index[folder] for folder in folders[:limit]])
-    elif any(folders):
-        raise InputError(
-            f"{root} has both loose images, such as {ids[folders.index('')]}, and folders of "
-            "them; move each image into its class's folder, or name one folder."
-        )
-    return ImageSet(
-        ids[:limit], labels, fitting.shape, read, source, fitting.description, names, unreadable
-    )
+
+    def labels_for(shape: Sequence[int]) -> Labels:
+        if labels := labels_of_examples(root, ids):
+            return torch.tensor(labels), None
+        if not any(folders):
+            return None, None
+        if not all(folders):
+            raise InputError(
+                f"{root} has both loose images, such as {ids[folders.index('')]}, and folders of "
+                "them; move each image into its class's folder, or name one folder."
+            )
+        # Empty folders count too, as they hold a place in the order that the model was trained on.
+        listing = [p.name for p in root.iterdir() if p.is_dir() and not is_stray(p.name)]
+        index, names = class_indices(folders, listing, request.model, shape, root, "folder")
+        return torch.tensor([index[folder] for folder in folders]), names
+
+    place = root / ids[0] if len(ids) == 1 else root
+    return from_encoded(place, ids, lambda row: root / ids[row], labels_for, request)
 
 
-def first_shape(root: Path, ids: Sequence[str]) -> torch.Size:
-    for name in ids:
-        try:
-            return channels_first(open_picture(root / name)).shape
-        except UNREADABLE as error:
-            cause = error
-    raise InputError(
-        f"No image can be read from {root / ids[-1]} ({brief(cause)}); "
-        "give an image, a folder of images, a .npz file or an MNIST idx file."
-    )
+def labels_of_examples(root: Path, ids: Sequence[str]) -> list[int] | None:
+    """A run's own images/ keeps its inputs' labels, whichever folders it happens to have."""
+    run = root.resolve().parent
+    if root.resolve().name != "images" or not all(
+        (run / name).is_file() for name in ("run.json", "results.csv")
+    ):
+        return None
+    with (run / "results.csv").open(newline="", encoding="utf-8", errors="replace") as file:
+        labels = {row.get("image"): row.get("label") or "" for row in csv.DictReader(file)}
+    found = [labels.get(f"images/{name}", "") for name in ids]
+    return [int(label) for label in found] if all(map(str.isdecimal, found)) else None

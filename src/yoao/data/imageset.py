@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
+from PIL.Image import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
@@ -24,6 +25,8 @@ class ImageSet(Dataset[Tensor | tuple[Tensor, int]]):
     class_names: Sequence[str] | None = None
     unreadable: Mapping[str, str] = field(default_factory=dict)  # the cause by id, as they are met
     bounds: tuple[float, float] = (0, 1)  # the values that black and white take
+    # For images that are read at their own size, one at a time: the way to `shape`.
+    loader: Callable[[Image], Tensor] | None = None
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -1,9 +1,10 @@
 """Image files as the pixels that a model takes."""
 
+import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import torch
@@ -17,16 +18,29 @@ SUFFIXES = {
     ".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".ppm", ".tif",
     ".tiff", ".webp",
 }  # fmt: skip
-UNREADABLE = OSError, SyntaxError, Image.DecompressionBombError
+# What Pillow's decoders raise for a damaged file.
+UNREADABLE = OSError, SyntaxError, ValueError, EOFError, struct.error, Image.DecompressionBombError
+MOST_PIXELS = 178_956_970  # Pillow's own limit, which other libraries switch off
+MOST_PIXELS_AT_FULL_SIZE = 64_000_000
 
 
-def open_picture(path: Path) -> Image.Image:
-    """Upright, opaque and 8 bits deep, as a viewer shows it. The mode is L or RGB."""
+def open_picture(path: Path | IO[bytes]) -> Image.Image:
     with Image.open(path) as file:
-        picture = ImageOps.exif_transpose(file)
+        if file.width * file.height > MOST_PIXELS:
+            raise OSError(f"{file.width} x {file.height} is over the limit of {MOST_PIXELS} pixels")
+        return as_shown(file)
+
+
+def as_shown(stored: Image.Image) -> Image.Image:
+    """Upright, opaque and 8 bits deep, as a viewer shows it. The mode is L or RGB."""
+    picture = ImageOps.exif_transpose(stored)
     assert picture is not None
     if picture.mode.startswith("I"):  # 16 bits, which `convert` would clip instead of scale
-        return Image.fromarray((np.asarray(picture) / 257).round().clip(0, 255).astype(np.uint8))
+        values = np.asarray(picture)
+        levels = np.where(values == picture.info.get("transparency"), 255, values / 257)
+        return Image.fromarray(levels.round().clip(0, 255).astype(np.uint8))
+    if picture.mode == "F" and np.asarray(picture).max() <= 1:
+        return to_picture(torch.tensor(np.asarray(picture))[None])
     mode = "L" if picture.mode in ("1", "L", "LA") else "RGB"
     if picture.has_transparency_data:
         white = Image.new("RGBA", picture.size, "white")
@@ -36,6 +50,12 @@ def open_picture(path: Path) -> Image.Image:
 
 def channels_first(picture: Image.Image) -> Tensor:
     return torch.from_numpy(np.atleast_3d(np.array(picture))).permute(2, 0, 1)
+
+
+def to_picture(image: Tensor, bounds: tuple[float, float] = (0, 1)) -> Image.Image:
+    levels = (image.numpy() - bounds[0]) * (255 / (bounds[1] - bounds[0]))
+    pixels = levels.round().clip(0, 255).astype(np.uint8)
+    return Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))
 
 
 @dataclass(frozen=True)
@@ -51,7 +71,9 @@ class Fitting:
         """`found` is the shape of the first image, which serves where the model does not say."""
         own = getattr(model, "preprocessing", None)
         own = own if isinstance(own, Preprocessing) else None
-        channels = own.shape[0] if own else first_channels(model) or found[0]
+        fixed = getattr(model, "input_shape", None)  # of an exported program
+        fixed = fixed if isinstance(fixed, tuple) and len(fixed) == 3 else None
+        channels = own.shape[0] if own else fixed[0] if fixed else first_channels(model) or found[0]
         if size is not None:
             if size < 1:
                 raise InputError(f"size must be at least 1 pixel, not {size}.")
@@ -65,8 +87,27 @@ class Fitting:
             return cls(tuple(own.shape), own.resize, f"{own.description}, unless already that size")
         return cls((channels, *found[1:]), None, f"no resize: {found[1]} x {found[2]}")
 
+    def at_full_size(self) -> Callable[[Image.Image, str], Tensor]:
+        """Fits the channels alone."""
+        if self.resize is None:
+            raise InputError("--full-size needs a resize to go through; give the model's --size.")
+
+        def fit(picture: Image.Image, name: str) -> Tensor:
+            if picture.width * picture.height > MOST_PIXELS_AT_FULL_SIZE:
+                raise InputError(
+                    f"{name} has over {MOST_PIXELS_AT_FULL_SIZE:,} pixels, the limit of "
+                    "--full-size; shrink it first."
+                )
+            return channels_first(picture.convert(self.mode))
+
+        return fit
+
+    @property
+    def mode(self) -> str:
+        return "L" if self.shape[0] == 1 else "RGB"
+
     def __call__(self, picture: Image.Image, name: str) -> Tensor:
-        picture = picture.convert("L" if self.shape[0] == 1 else "RGB")
+        picture = picture.convert(self.mode)
         # Resizing a picture that is ready would blur an adversarial image away.
         if (picture.height, picture.width) == self.shape[1:]:
             return channels_first(picture)

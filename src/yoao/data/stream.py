@@ -1,20 +1,23 @@
 """Whatever the caller passed as data, as pools of samples."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from PIL.Image import Image
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 from yoao.core.samples import Samples
 from yoao.data.imageset import ImageSet
+from yoao.data.pictures import as_shown, channels_first
 from yoao.errors import InputError, brief
 
 PoolSize = Callable[[int], int]  # from the entries of one input to the rows of a pool
+KEYS = ("pixel_values", "image", "images", "img", "x"), ("label", "labels", "target", "y")
 
 
 def count_inputs(data: Any) -> int | None:
@@ -32,7 +35,11 @@ def pools(
     """`starts` chooses among the pools of an ImageSet."""
     if isinstance(data, Tensor | np.ndarray):
         return regrouped([Samples.checked(data, labels)], size)
-    if not isinstance(data, Dataset | DataLoader):
+    # Such as a Hugging Face data set, which is no subclass of torch's.
+    indexed = isinstance(data, Sized) and hasattr(data, "__getitem__")
+    if not isinstance(data, Dataset | DataLoader) and (
+        not indexed or isinstance(data, Sequence | Mapping)
+    ):
         raise InputError(
             f"The data is a {type(data).__name__}; pass a tensor, a Dataset, a DataLoader, "
             "or what yoao.load_data returns for a path."
@@ -42,7 +49,7 @@ def pools(
     if isinstance(data, ImageSet):
         rows = size(math.prod(data.shape))
         return read_ahead(data, rows, range(0, len(data), rows) if starts is None else starts)
-    loader = data if isinstance(data, DataLoader) else DataLoader(data, batch_size=32)
+    loader = data if isinstance(data, DataLoader) else DataLoader(data, 32, collate_fn=collated)
     return regrouped(unpacked(loader), size)
 
 
@@ -62,11 +69,33 @@ def read_ahead(data: ImageSet, size: int, starts: Iterable[int]) -> Iterator[Sam
             yield coming.result()
 
 
+def inputs_and_labels(item: Any) -> tuple[Any, Any]:
+    """Of a batch or a single item: a tensor, a pair, or a dictionary with the usual keys."""
+    if not isinstance(item, Mapping):
+        inputs, *rest = item if isinstance(item, tuple | list) else [item]
+        return inputs, rest[0] if rest else None
+    inputs, labels = (next((key for key in keys if key in item), None) for keys in KEYS)
+    # Another key may hold the labels, and to ignore it would report the wrong accuracy.
+    if inputs is None or (labels is None and len(item) > 1):
+        raise InputError(
+            f"The data's items have the keys {', '.join(map(str, item))}; "
+            "name them `image` and `label`, or give (image, label) pairs."
+        )
+    return item[inputs], item.get(labels)
+
+
+def collated(items: list[Any]) -> Any:
+    pairs = [inputs_and_labels(item) for item in items]
+    images = [channels_first(as_shown(x)) / 255 if isinstance(x, Image) else x for x, _ in pairs]
+    if pairs[0][1] is None:
+        return default_collate(images)
+    return default_collate(images), default_collate([label for _, label in pairs])
+
+
 def unpacked(loader: Iterable[Any]) -> Iterator[Samples]:
     try:
         for batch in loader:
-            inputs, *rest = batch if isinstance(batch, tuple | list) else [batch]
-            yield Samples.checked(inputs, rest[0] if rest else None)
+            yield Samples.checked(*inputs_and_labels(batch))
     except (TypeError, RuntimeError) as error:
         raise InputError(
             f"The data cannot be read in batches ({brief(error)}); each item must be a tensor, "

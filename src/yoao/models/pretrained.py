@@ -22,6 +22,7 @@ class Pretrained(nn.Module):
 
     mean: Tensor
     std: Tensor
+    reversed_channels = False  # whether the network takes blue first
 
     def __init__(
         self,
@@ -39,4 +40,5 @@ class Pretrained(nn.Module):
         self.eval()
 
     def forward(self, pixels: Tensor) -> Tensor:
+        pixels = pixels.flip(1) if self.reversed_channels else pixels
         return self.network((pixels - self.mean) / self.std)

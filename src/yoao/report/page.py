@@ -10,9 +10,10 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from torch import Tensor
 
+from yoao.data.pictures import to_picture
 from yoao.report.summary import circumstances, headline
 from yoao.store.files import write_whole
-from yoao.store.run_folder import RunFolder, to_picture
+from yoao.store.run_folder import RunFolder
 
 
 def write_attack_report(folder: RunFolder) -> None:
@@ -73,7 +74,7 @@ def caption(name: str, index: str, confidence: str) -> str:
     return f"{name or f'class {index}'}, {float(confidence):.1%}"
 
 
-def embedded(image: Tensor, longest: int = 256) -> str:
+def embedded(image: Tensor, longest: int = 224) -> str:
     picture, file = to_picture(image), io.BytesIO()
     picture.thumbnail((longest, longest))
     picture.save(file, "PNG", compress_level=3)

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from yoao.data.pictures import to_picture
 from yoao.report.page import difference_picture
 from yoao.report.plots import as_png, new_figure
 from yoao.reproduction.experiments import MAX_ITERS, ONE_STEP, Subject
@@ -38,7 +39,7 @@ def examples(subject: Subject, names: Sequence[str], count: int) -> bytes:
     grid = figure.subplots(2 * len(originals), 1 + len(ONE_STEP))
 
     def draw(row: int, column: int, image: Tensor, title: str) -> None:
-        grid[row, column].imshow(image.clamp(0, 1).permute(1, 2, 0), interpolation="nearest")
+        grid[row, column].imshow(to_picture(image), interpolation="nearest")
         grid[row, column].set_title(title, fontsize="small", parse_math=False)
 
     for column, method in enumerate(ONE_STEP, 1):

@@ -15,7 +15,7 @@ from yoao.data.imageset import ImageSet
 from yoao.models.pretrained import Pretrained
 from yoao.progress import progress_bar
 from yoao.store.files import write_whole
-from yoao.training.loop import Loop, Schedule
+from yoao.training.loop import Loop, Schedule, memory_order
 
 FORMAT_VERSION = 1
 IMAGENET_STATISTICS = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -102,7 +102,8 @@ def train_until(
     def answers(rows: list[int] | slice) -> tuple[Tensor, Tensor]:
         samples, device = data.read(rows), model.mean.device
         assert samples.labels is not None
-        images = samples.inputs.to(device, memory_format=torch.channels_last)
+        images = samples.inputs.to(device)
+        images = images.contiguous(memory_format=memory_order(model, images))
         return model(images), samples.labels.to(device)
 
     held_out = min(HELD_OUT, len(data) // 5)

@@ -14,6 +14,7 @@ from filelock import FileLock, Timeout
 from PIL import Image
 from torch import Tensor
 
+from yoao.data.pictures import to_picture
 from yoao.errors import InputError, brief
 from yoao.store.files import replacing, write_whole
 from yoao.store.identity import differences
@@ -206,9 +207,3 @@ class RunFolder:
         if version > FORMAT_VERSION:
             raise InputError(f"{self.path} was written by a newer yoao; upgrade to read it.")
         return content
-
-
-def to_picture(image: Tensor, bounds: tuple[float, float] = (0, 1)) -> Image.Image:
-    levels = (image.numpy() - bounds[0]) * (255 / (bounds[1] - bounds[0]))
-    pixels = levels.round().clip(0, 255).astype(np.uint8)
-    return Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))

@@ -58,3 +58,15 @@ class Loop:
             generator = torch.Generator().manual_seed(derived_seed(self.schedule.seed, epoch))
             self._order = epoch, torch.randperm(self.count, generator=generator)
         return self._order[1][place * size : (place + 1) * size].tolist()
+
+
+def memory_order(model: nn.Module, inputs: Tensor) -> torch.memory_format:
+    """Channels-last where it is faster and safe."""
+    convolutions = [module for module in model.modules() if isinstance(module, nn.Conv2d)]
+    # In that order, oneDNN writes past its buffer in the weight gradient of such a layer.
+    unsafe = any(
+        layer.kernel_size == (1, 1) and layer.stride != (1, 1) and layer.in_channels % 16
+        for layer in convolutions
+    )
+    fits = inputs.ndim == 4 and convolutions and (inputs.is_cuda or not unsafe)
+    return torch.channels_last if fits else torch.contiguous_format

@@ -1,0 +1,44 @@
+"""Whatever the caller passed as data, for work that draws its rows in any order."""
+
+from collections.abc import Callable, Sequence, Sized
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset
+
+from yoao.core.samples import Samples
+from yoao.data.imageset import ImageSet
+from yoao.data.stream import collated, inputs_and_labels, pools
+
+POOL = 4096
+
+
+@dataclass(frozen=True)
+class Indexed:
+    count: int
+    read: Callable[[Sequence[int]], Samples]
+
+    @classmethod
+    def of(cls, data: Any, labels: Any) -> "Indexed":
+        """Only what cannot be indexed, a DataLoader or a stream, is copied into memory."""
+        stream = pools(data, labels, lambda entries: POOL)  # which also refuses what is no data
+        if isinstance(data, ImageSet):
+            return cls(len(data), data.read)
+        if isinstance(data, Tensor | np.ndarray):
+            whole = Samples.checked(data, labels)
+        elif (
+            isinstance(data, DataLoader | IterableDataset)
+            or not isinstance(data, Sized)
+            or not data
+        ):
+            whole = Samples.joined(list(stream))
+        else:
+            items: Any = data
+
+            def read(rows: Sequence[int]) -> Samples:
+                return Samples.checked(*inputs_and_labels(collated([items[row] for row in rows])))
+
+            return cls(len(data), read)
+        return cls(len(whole), lambda rows: whole[list(rows)])

@@ -1,0 +1,120 @@
+"""Image sets in Parquet, as the Hugging Face hub stores them."""
+
+import json
+import re
+import threading
+from bisect import bisect_right
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from yoao.data.classes import class_indices, count_classes, look_up
+from yoao.data.encoded import Labels, Request, from_encoded
+from yoao.data.imageset import ImageSet
+from yoao.data.tables import LABEL_COLUMNS, Columns
+from yoao.errors import InputError, brief
+
+
+def find_shards(root: Path) -> list[Path]:
+    """The files of one split. A folder with several gives its test or validation set."""
+    splits: dict[str, list[Path]] = {}
+    for file in sorted([*root.glob("*.parquet"), *root.glob("*/*.parquet")]):
+        split = re.sub(
+            r"[-_]?\d+(-of-\d+.*)?$", "", file.relative_to(root).with_suffix("").as_posix()
+        )
+        splits.setdefault(split.rstrip("/"), []).append(file)
+    for wanted in "test", "validation":
+        if len(named := [name for name in splits if name.rpartition("/")[2] == wanted]) == 1:
+            return splits[named[0]]
+    if len(splits) > 1:
+        raise InputError(f"{root} holds several sets ({', '.join(splits)}); name a folder of one.")
+    return next(iter(splits.values()), [])
+
+
+def from_parquet(files: Sequence[Path], columns: Columns, request: Request) -> ImageSet:
+    import pyarrow
+    from pyarrow import parquet
+
+    try:
+        footers = [parquet.read_metadata(file) for file in files]
+        schema = footers[0].schema.to_arrow_schema()
+        image, label = choose_columns(files[0], schema, columns)
+        values = label and parquet.read_table(list(files), columns=[label])[label].to_pylist()
+    except pyarrow.ArrowException as error:
+        raise InputError(f"{files[0]} cannot be read ({brief(error)}); fetch it again.") from error
+    groups = [
+        (file, group, footer.row_group(group).num_rows)
+        for file, footer in zip(files, footers, strict=True)
+        for group in range(footer.num_row_groups)
+    ]
+    starts, lock = [0, *accumulate(rows for _, _, rows in groups)], threading.Lock()
+    if not starts[-1]:
+        raise InputError(f"{files[0]} has no rows; name a file that holds images.")
+
+    @lru_cache(2)
+    def cells(place: int) -> Any:
+        with parquet.ParquetFile(groups[place][0]) as file:
+            return file.read_row_group(groups[place][1], [image])[image]
+
+    def locate(row: int) -> Path | bytes:
+        place = bisect_right(starts, row) - 1
+        with lock:  # or each decoding thread would read the same group
+            cell = cells(place)[row - starts[place]].as_py() or b""
+        if isinstance(cell, bytes):
+            return cell
+        return cell["bytes"] or files[0].parent / (cell.get("path") or "")
+
+    def labels_for(shape: Sequence[int]) -> Labels:
+        # The hub marks a hidden label with −1.
+        if not values or set(values) <= {-1, None}:
+            return None, None
+        if isinstance(values[0], str) and None not in values:
+            index, names = class_indices(values, values, request.model, shape, files[0], "label")
+            return torch.tensor([index[value] for value in values]), names
+        if not all(isinstance(v, int) and v + columns.label_offset >= 0 for v in values):
+            raise InputError(f"Some rows of {files[0]} have no class index in {label}; drop them.")
+        labels = torch.tensor(values) + columns.label_offset
+        features = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+        names = features.get("info", {}).get("features", {}).get(label, {}).get("names")
+        if not names or columns.label_offset:
+            return labels, None
+        return in_models_order(labels, names, request.model, shape, files[0])
+
+    ids = [str(row) for row in range(starts[-1])]
+    return from_encoded(files[0], ids, locate, labels_for, request)
+
+
+def in_models_order(
+    labels: torch.Tensor, names: list[str], model: Any, shape: Sequence[int], file: Path
+) -> Labels:
+    """The set's own numbers hold only if the model does not know its classes by name."""
+    names = [name.split(",")[0] for name in names]
+    same_count = count_classes(model, shape) in (len(names), None)
+    if same_count and not look_up(names, getattr(model, "class_names", None) or ()):
+        return labels, names
+    index, _ = class_indices(names, names, model, shape, file, "label")
+    return torch.tensor([index[name] for name in names])[labels], None
+
+
+def choose_columns(file: Path, schema: Any, columns: Columns) -> tuple[str, str | None]:
+    def choose(kind: str, asked: str | None, fitting: list[str]) -> str | None:
+        if asked in schema.names or (asked is None and len(fitting) == 1):
+            return asked or fitting[0]
+        if asked or fitting or kind == "image":
+            raise InputError(
+                f"{file} has the columns {', '.join(schema.names)}; "
+                f"name the one with the {kind}s as --{kind}-column."
+            )
+        return None
+
+    encoded = [field.name for field in schema if "binary" in str(field.type)]
+    labels = [n for n in schema.names if n.lower() in LABEL_COLUMNS or n.lower().endswith("_label")]
+    image = choose("image", columns.image, encoded)
+    if image not in encoded:
+        raise InputError(f"The column {image} of {file} holds no encoded images; name another.")
+    assert image
+    return image, choose("label", columns.label, labels)
