@@ -48,7 +48,7 @@ def with_longer_training(data, subject):
     design = models.RESNET.narrow()
     short = design.schedule
     for count, schedule in (len(data), short), (25_000, replace(short, steps=2400)):
-        part = replace(data, ids=data.ids[:count], labels=data.labels[:count])
+        part = data.subset(range(count))
         unstopped = replace(design, accuracy=1, schedule=schedule)
         model = models.trained(unstopped, part, downloads(), torch.device("cpu"), 0, None)
         twin = replace(subject, model=model)

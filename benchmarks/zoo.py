@@ -8,6 +8,7 @@ import csv
 import gzip
 import os
 from collections import OrderedDict
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -158,6 +159,33 @@ def mnist_fast_fgsm():
 def cifar_convex_l2():
     statistics = IMAGENET_STATISTICS[0], (0.225,) * 3
     return trained(two_convolutions(3, 2048), "cifar10_convex_l2", statistics)
+
+
+class PreActBlock(nn.Module):
+    """He et al. 2016, "Identity Mappings in Deep Residual Networks"."""
+
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        self.first = nn.Sequential(nn.BatchNorm2d(inputs), nn.ReLU())
+        self.rest = nn.Sequential(
+            nn.Conv2d(inputs, outputs, 3, outputs // inputs, 1, bias=False),
+            nn.BatchNorm2d(outputs), nn.ReLU(), nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False),
+        )  # fmt: skip
+        self.shortcut = nn.Conv2d(inputs, outputs, 1, 2, bias=False) if outputs > inputs else None
+
+    def forward(self, x):
+        out = self.first(x)
+        return self.rest(out) + (self.shortcut(out) if self.shortcut else x)
+
+
+def preact_resnet18():
+    """Untrained, for CIFAR-10."""
+    widths = 64, 64, 64, 128, 128, 256, 256, 512, 512
+    return nn.Sequential(
+        Standardize(*IMAGENET_STATISTICS), nn.Conv2d(3, 64, 3, 1, 1, bias=False),
+        *(PreActBlock(*pair) for pair in pairwise(widths)),
+        nn.BatchNorm2d(512), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 10),
+    )  # fmt: skip
 
 
 def imagenet_model(name):

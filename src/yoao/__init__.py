@@ -6,38 +6,29 @@ from typing import TYPE_CHECKING, Any
 from yoao.errors import AttackWarning, InputError
 
 if TYPE_CHECKING:
-    from yoao.api import attack, evaluate
+    from yoao import losses
+    from yoao.api import attack, evaluate, train, universal
     from yoao.core.result import Result
     from yoao.data.load import load_data
     from yoao.evaluation.verdict import Evaluation
     from yoao.models.load import load_model
+    from yoao.training.trainer import Training
+    from yoao.training.universal import Universal
 
 __all__ = [
-    "AttackWarning",
-    "Evaluation",
-    "InputError",
-    "Result",
-    "attack",
-    "evaluate",
-    "load_data",
-    "load_model",
-]
-
-# Imported on first use, so that `yoao --help` does not wait for torch.
-_HOMES = {
-    "attack": "yoao.api",
-    "evaluate": "yoao.api",
-    "Evaluation": "yoao.evaluation.verdict",
-    "Result": "yoao.core.result",
-    "load_data": "yoao.data.load",
-    "load_model": "yoao.models.load",
-}
+    "AttackWarning", "Evaluation", "InputError", "Result", "Training", "Universal", "attack",
+    "evaluate", "load_data", "load_model", "losses", "train", "universal",
+]  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    """Imports on first use, so that `yoao --help` does not wait for torch."""
+    if name not in __all__:
         raise AttributeError(f"module 'yoao' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    if name == "losses":
+        return import_module("yoao.losses")
+    homes = {"load_data": "yoao.data.load", "load_model": "yoao.models.load"}
+    return getattr(import_module(homes.get(name, "yoao.api")), name)
 
 
 def __dir__() -> list[str]:

@@ -5,19 +5,26 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from yoao.attacks.custom import AttackFunction
 from yoao.core.classifier import Model, Normalize
 from yoao.core.result import Result
+from yoao.core.seeds import own_random_numbers
+from yoao.data.indexed import Indexed
 from yoao.errors import AttackWarning
 from yoao.evaluation.evaluator import Evaluator
 from yoao.evaluation.plan import Plan
 from yoao.evaluation.verdict import Evaluation, judge
 from yoao.findings import Findings
 from yoao.progress import progress_bar
+from yoao.report.summary import share
 from yoao.runner import Outcome, Runner
 from yoao.settings import Levels, Settings
+from yoao.training.course import Course
+from yoao.training.trainer import Trainer, Training
+from yoao.training.universal import Design, Fitter, Universal, fooling_rate, split
 
 
 def attack(
@@ -141,6 +148,122 @@ def evaluate(
     for note in [report.verdict] * (not report.reliable) + findings.of_inputs():
         warnings.warn(note, AttackWarning, stacklevel=2)
     return report
+
+
+def train(
+    model: nn.Module,
+    images: Any,
+    labels: Any = None,
+    *,
+    recipe: str = "once",
+    norm: str = "linf",
+    eps: float | str | None = None,
+    epochs: int = 10,
+    batch_size: int = 128,
+    learning_rate: float | None = None,
+    weight_decay: float = 0.01,
+    augment: str = "auto",
+    held_out: int | None = None,
+    bounds: tuple[float, float] | None = (0, 1),
+    normalize: Normalize | None = None,
+    precision: Literal["auto", "full"] = "auto",
+    seed: int = 0,
+    progress: bool | None = None,
+    **options: Any,
+) -> Training:
+    """Train `model` in place to be robust within `eps`, and evaluate it on held-out inputs.
+
+    The arguments that are not listed here are those of `attack`.
+
+    Args:
+        recipe: A name from docs/training.md, which also lists each recipe's own `options`.
+        norm: "linf" or "l2".
+        learning_rate: The peak. The default is lower for a model that is accurate already.
+        augment: "shift-flip", "shift" or "none". "auto" takes the first for colour images.
+        held_out: How many inputs to watch, and not to train on: by default a tenth, up to 1,000.
+        precision: "auto" trains in bfloat16 where the device is fast at it.
+
+    Raises:
+        InputError: The model, data or settings cannot be used. The message names the remedy.
+    """
+    threat: dict[str, Any] = {
+        "bounds": bounds,
+        "normalize": normalize,
+        "precision": precision,
+        "seed": seed,
+    }
+    course = Course.resolve(
+        recipe, norm, eps, options, threat, epochs=epochs, batch_size=batch_size,
+        learning_rate=learning_rate, weight_decay=weight_decay, augment=augment, held_out=held_out,
+    )  # fmt: skip
+    with torch.inference_mode(False), own_random_numbers(seed, torch.device("cpu")):
+        trainer = Trainer(model, data := Indexed.of(images, labels), course)
+        with progress_bar("Training", trainer.loop.schedule.steps, progress) as advance:
+            trainer.run(advance)
+        held = data.read(trainer.held_out)
+    for note in trainer.notes():
+        warnings.warn(note, AttackWarning, stacklevel=2)
+    report = evaluate(
+        model, held.inputs, held.labels, norm=norm, eps=course.eps, progress=progress, **threat
+    )
+    return Training(trainer.record.history, trainer.record.best_epoch, report)
+
+
+def universal(
+    model: Model,
+    images: Any,
+    labels: Any = None,
+    *,
+    eps: float | str,
+    norm: str = "linf",
+    method: str = "gradient",
+    targets: int | None = None,
+    epochs: int | None = None,
+    test: Any = None,
+    levels: Levels = "auto",
+    bounds: tuple[float, float] | None = (0, 1),
+    normalize: Normalize | None = None,
+    precision: Literal["auto", "full"] = "auto",
+    batch_size: int | None = None,
+    seed: int = 0,
+    progress: bool | None = None,
+) -> Universal:
+    """Fit one perturbation that changes the class of as many inputs as it can.
+
+    Labels play no part. The arguments that are not listed here are those of `attack`.
+
+    Args:
+        norm: "linf" or "l2".
+        method: "gradient", or a minimum-norm method as the step of the 2017 construction.
+        targets: The one class to arrive at.
+        epochs: Passes over the inputs. The default is 300 batches, or one pass of the construction.
+        test: Inputs to score on. Without them, a fifth of `images` is held out.
+
+    Raises:
+        InputError: The model, data or settings cannot be used. The message names the remedy.
+    """
+    design = Design.resolve(
+        method, norm, eps, epochs, targets=targets, levels=levels, bounds=bounds,
+        normalize=normalize, precision=precision, batch_size=batch_size, seed=seed,
+    )  # fmt: skip
+    with torch.inference_mode(False), own_random_numbers(seed, torch.device("cpu")):
+        data = Indexed.of(images, labels)
+        if test is None:
+            rows, held_out = split(data.count, seed)
+            scored = data.inputs(held_out)
+        else:
+            rows, other = list(range(data.count)), Indexed.of(test, None)
+            scored = other.inputs(range(other.count))
+        fitter = Fitter(model, data, rows, design)
+        with progress_bar("Fitting", fitter.steps, progress) as advance:
+            v = fitter.fit(advance)
+    (fooled, count), (by_noise, _) = (
+        fooling_rate(model, scored, design.settings, tried) for tried in (v, fitter.noise())
+    )
+    for note in fitter.classifier.notes:
+        warnings.warn(note, AttackWarning, stacklevel=2)
+    v = v.to(images.device) if isinstance(images, Tensor) else v
+    return Universal(v, share(fooled, count), share(by_noise, count), count, bounds)
 
 
 def collected(

@@ -23,15 +23,7 @@ def make_threat(x: Tensor, mask: Tensor | None, settings: Settings) -> Threat:
     threat = Threat(x, settings.norm, settings.eps, bounds, None, mask)
     if bounds is None:
         return threat
-    # Rows with values that are not finite are reported as invalid.
-    finite = x if x.sum().isfinite() else x.nan_to_num(*[bounds[0]] * 3)
-    low, high = (float(value) for value in finite.aminmax())
-    if low < bounds[0] - 1e-6 * threat.span or high > bounds[1] + 1e-6 * threat.span:
-        raise InputError(
-            f"The inputs span {low:.4g} to {high:.4g}, outside bounds={settings.bounds}; "
-            "if they are normalised, pass plain pixels and declare normalize=(mean, std), "
-            "or else give their range as bounds."
-        )
+    finite = check_range(threat)
     if settings.levels is None:
         return threat
     grid = replace(threat, levels=256 if settings.levels == "auto" else settings.levels)
@@ -50,6 +42,30 @@ def make_threat(x: Tensor, mask: Tensor | None, settings: Settings) -> Threat:
             f"({grid.level:.4g}), so no saved image can differ; raise eps, or set levels=None."
         )
     return replace(grid, nearly_on_grid=on_grid and error > 0)
+
+
+def check_range(threat: Threat) -> Tensor:
+    """Returns the inputs with any values that are not finite replaced; their rows are invalid."""
+    x, bounds = threat.x, threat.bounds
+    if bounds is None:
+        return x
+    finite = x if x.sum().isfinite() else x.nan_to_num(*[bounds[0]] * 3)
+    low, high = (float(value) for value in finite.aminmax())
+    if low < bounds[0] - 1e-6 * threat.span or high > bounds[1] + 1e-6 * threat.span:
+        raise InputError(
+            f"The inputs span {low:.4g} to {high:.4g}, outside bounds={bounds}; "
+            "if they are normalised, pass plain pixels and declare normalize=(mean, std), "
+            "or else give their range as bounds."
+        )
+    return finite
+
+
+def check_classes(name: str, classes: Tensor | None, count: int) -> None:
+    if classes is not None and int(classes.max()) >= count:
+        raise InputError(
+            f"There is a {name} {int(classes.max())}, but the model has {count} classes; "
+            f"number them from 0 to {count - 1}."
+        )
 
 
 def pool_mask(
@@ -98,12 +114,8 @@ def pose(
     x = x if finite.all() else x.nan_to_num(0, 0, 0)
 
     def goal_of(logits: Tensor, part: slice | Tensor = slice(None)) -> Goal:
-        for name, classes in ("label", labels), ("target", targets):
-            if classes is not None and int(classes.max()) >= logits.shape[1]:
-                raise InputError(
-                    f"There is a {name} {int(classes.max())}, but the model has "
-                    f"{logits.shape[1]} classes; number them from 0 to {logits.shape[1] - 1}."
-                )
+        check_classes("label", labels, logits.shape[1])
+        check_classes("target", targets, logits.shape[1])
         return Goal(
             logits.argmax(1) if labels is None else labels[part],
             None if targets is None else targets[part],

@@ -84,7 +84,7 @@ class Runner:
     def try_one(self) -> None:
         """Meets any fault of the model or the settings on the first input, and warms them up."""
         trial = copy(self)
-        trial.data, trial.count = replace(self.data, ids=self.data.ids[:1]), 1
+        trial.data, trial.count = self.data.subset([0]), 1
         trial.settings = replace(self.settings, cache=None)
         trial.run(lambda outcome: None)
 

@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, replace
 from typing import Any
 
-from yoao.cli.job import shared_settings, started
+from yoao.cli.job import Job, shared_settings, started
 from yoao.cli.options import EvaluateOptions
 from yoao.cli.pools import PoolRun
 from yoao.cli.terminal import figure_table, say, show
@@ -14,6 +14,7 @@ from yoao.evaluation.verdict import judge
 from yoao.findings import Findings
 from yoao.report.evaluation import evaluation_headline, write_evaluation_report
 from yoao.report.summary import circumstances
+from yoao.store.run_folder import RunFolder
 
 
 def run_evaluate(options: EvaluateOptions) -> int:
@@ -22,42 +23,53 @@ def run_evaluate(options: EvaluateOptions) -> int:
         options.expected_accuracy, options.fail_under, **shared_settings(options),
     )  # fmt: skip
     with started(options, "evaluate") as job:
-        folder = job.folder
         if options.substitute:
             settings = replace(plan.settings, substitute=job.load(options.substitute))
             plan = replace(plan, settings=settings)
-        runner = Evaluator(job.model, job.data, None, plan)
-
-        def figures(findings: Findings) -> dict[str, Any]:
-            thresholds = plan.expected_accuracy, plan.fail_under
-            return {
-                **judge(folder.rows(), findings, plan.budgets, *thresholds),
-                "notes": findings.notes + findings.of_inputs(),
-                "findings": asdict(findings),
-            }
-
-        PoolRun(job, runner, folder).complete(
-            lambda: job.manifest_of(runner, budgets=plan.budgets, effort=plan.effort),
-            options.overwrite,
-            figures,
-        )
-        if not job.team.leads:
-            return 0
-        summary = folder.summary()
-        if summary.get("thresholds") != (asked := [plan.expected_accuracy, plan.fail_under]):
-            # They are no part of the run, so a finished one can be held to new ones.
-            summary |= figures(Findings(**summary["findings"])) | {"thresholds": asked}
-            folder.finish(summary)
-        write_evaluation_report(folder)
-
+        evaluate_into(job.folder, job, plan, options.overwrite)
+    if not job.team.leads:
+        return 0
+    summary = job.folder.summary()
     if options.json:
-        print(json.dumps(folder.summary(), indent=2))
+        print(json.dumps(summary, indent=2))
     else:
-        table = figure_table(evaluation_headline(summary, folder.manifest()))
-        triggered = [check for check in summary["checks"] if check["status"] == "triggered"]
-        warnings = [f"{check['name']}: {check['message']}" for check in triggered]
-        show(folder, circumstances(folder.manifest()), table, summary["verdict"], warnings)
+        print_evaluation(job.folder, job.folder)
     if summary["passed"] is False:
         cause = "is under" if summary["reliable"] else "cannot be trusted to meet"
         say(f"The robust accuracy {cause} the floor of {plan.fail_under:.1%}.", "red", stderr=True)
     return int(summary["passed"] is False)
+
+
+def evaluate_into(folder: RunFolder, job: Job, plan: Plan, overwrite: bool) -> None:
+    runner, thresholds = (
+        Evaluator(job.model, job.data, None, plan),
+        [plan.expected_accuracy, plan.fail_under],
+    )
+
+    def manifest() -> dict[str, Any]:
+        own = job.manifest_of(runner, budgets=plan.budgets, effort=plan.effort)
+        return own | {"command": "evaluate"}
+
+    def figures(findings: Findings) -> dict[str, Any]:
+        return {
+            **judge(folder.rows(), findings, plan.budgets, *thresholds),
+            "notes": findings.notes + findings.of_inputs(),
+            "findings": asdict(findings),
+            "thresholds": thresholds,
+        }
+
+    PoolRun(job, runner, folder).complete(manifest, overwrite, figures)
+    if job.team.leads:
+        # The thresholds are no part of the run, so a finished one can be held to new ones.
+        if (summary := folder.summary())["thresholds"] != thresholds:
+            folder.finish(summary | figures(Findings(**summary["findings"])))
+        write_evaluation_report(folder)
+
+
+def print_evaluation(evaluation: RunFolder, whole: RunFolder) -> None:
+    """`whole` is the run that the evaluation is, or is part of."""
+    summary, manifest = evaluation.summary(), evaluation.manifest()
+    table = figure_table(evaluation_headline(summary, manifest))
+    triggered = [check for check in summary["checks"] if check["status"] == "triggered"]
+    warnings = [f"{check['name']}: {check['message']}" for check in triggered]
+    show(whole, circumstances(manifest), table, summary["verdict"], warnings)

@@ -2,8 +2,9 @@
 
 import platform
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from copy import copy
 from dataclasses import replace
 from functools import cached_property
 from importlib.metadata import version
@@ -13,28 +14,34 @@ from typing import Any
 import torch
 
 from yoao.cli import values
-from yoao.cli.options import InputOptions, RunOptions
+from yoao.cli.options import InputOptions, RunOptions, TrainOptions
 from yoao.core.classifier import Classifier, Model
 from yoao.data.encoded import Request
+from yoao.data.imageset import ImageSet
 from yoao.data.load import load
 from yoao.data.tables import Columns
 from yoao.errors import InputError
-from yoao.models.load import load_model, on_device
+from yoao.models.load import load_model, on_device, renew
 from yoao.runner import Runner
 from yoao.store.identity import model_identity, tensor_digest
 from yoao.store.run_folder import RunFolder
 from yoao.team import Team, joined
 
 
-def shared_settings(options: RunOptions) -> dict[str, Any]:
+def model_settings(options: InputOptions) -> dict[str, Any]:
     return {
-        "levels": values.parse_levels(options.levels),
         "bounds": values.parse_bounds(options.bounds),
         "normalize": values.parse_normalize(options.normalize),
-        "mask": values.read_mask(options.mask),
         "precision": options.precision,
-        "batch_size": options.batch_size,
         "seed": options.seed,
+    }
+
+
+def shared_settings(options: RunOptions) -> dict[str, Any]:
+    return model_settings(options) | {
+        "levels": values.parse_levels(options.levels),
+        "mask": values.read_mask(options.mask),
+        "batch_size": options.batch_size,
     }
 
 
@@ -45,10 +52,11 @@ def started(options: InputOptions, command: str) -> Iterator["Job"]:
     with joined() as team, ExitStack() as stack:
         if team.leads:
             folder.check_usable(command)
-            if folder.holds(options.data.expanduser()):
-                raise InputError(
-                    f"{options.data} is part of the run in {options.out}; choose a new --out."
-                )
+            for path in vars(options).values():
+                if isinstance(path, Path) and folder.holds(path.expanduser()):
+                    raise InputError(
+                        f"{path} is part of the run in {options.out}; choose a new --out."
+                    )
             stack.enter_context(folder.locked())
         yield Job(options, command, folder, team)
 
@@ -58,15 +66,37 @@ class Job:
         self.options, self.command, self.folder, self.team = options, command, folder, team
         self.device = values.parse_device(options.device)
         self.model = self.load(options.model, options.weights)
-        columns = Columns(options.image_column, options.label_column, options.label_offset)
-        request = Request(
-            self.model, options.size, options.limit, getattr(options, "full_size", False)
+        if isinstance(options, TrainOptions) and (options.from_scratch or options.classes):
+            renewed = renew(
+                self.model, options.model, options.classes, options.from_scratch, options.seed
+            )
+            self.model = on_device(renewed, self.device)
+        self.data, self.data_title = (
+            self._read(options.data, options.labels, options.limit),
+            str(options.data),
         )
-        data = load(options.data, options.labels, columns, request)
-        self.data = replace(data, bounds=values.parse_bounds(options.bounds))
-        self.data_title = str(options.data)
-        names = getattr(self.model, "class_names", None) or data.class_names or ()
+        names = getattr(self.model, "class_names", None) or self.data.class_names or ()
         self.names = [str(name) for name in names]
+
+    def on(self, path: Path) -> "Job":
+        """The same model on other data, which is read in the same way."""
+        return self._with(self._read(path, None, None), str(path))
+
+    def on_rows(self, rows: Sequence[int]) -> "Job":
+        return self._with(self.data.subset(rows), f"{len(rows)} held out of {self.data_title}")
+
+    def _with(self, data: ImageSet, title: str) -> "Job":
+        other = copy(self)
+        other.data, other.data_title = data, title
+        vars(other).pop("data_digest", None)
+        return other
+
+    def _read(self, path: Path, labels: Path | None, limit: int | None) -> ImageSet:
+        options = self.options
+        columns = Columns(options.image_column, options.label_column, options.label_offset)
+        request = Request(self.model, options.size, limit, getattr(options, "full_size", False))
+        data = load(path, labels, columns, request)
+        return replace(data, bounds=values.parse_bounds(options.bounds))
 
     def load(self, spec: str, weights: Path | None = None) -> Model:
         return on_device(load_model(spec, weights), self.device)

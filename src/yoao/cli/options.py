@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 ATTACK, MODEL, LABELS, ENGINE = "The attack", "Feeding the model", "Labels", "Running"
+TRAINING = "Training"
 
 
 def option(text: str, metavar: str | None = None, panel: str | None = None, name: str = "") -> Any:
@@ -15,6 +16,8 @@ def option(text: str, metavar: str | None = None, panel: str | None = None, name
 
 
 Overwrite = Annotated[bool, option("Replace an earlier run in --out.", name="--overwrite")]
+Workers = Annotated[int, option("Processes, such as one for each GPU.", "N", ENGINE)]
+Test = Annotated[Path | None, option("Score on this, not on a part of --data.", "PATH")]
 Levels = Annotated[str, option("256 is the 8-bit grid; none is continuous.", "256|none", ATTACK)]
 
 
@@ -43,6 +46,8 @@ class InputOptions(FolderOptions):
     label_column: Annotated[str | None, option("In a table.", "NAME", LABELS)] = None
     label_offset: Annotated[int, option("-1 for labels that count from 1.", "N", LABELS)] = 0
 
+    precision: Annotated[str, option("full never uses bfloat16.", "auto|full", ENGINE)] = "auto"
+
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions(InputOptions):
@@ -50,9 +55,8 @@ class RunOptions(InputOptions):
     levels: Levels = "256"
     substitute: Annotated[str | None, option("Its gradients stand in.", "SPEC", ATTACK)] = None
 
-    precision: Annotated[str, option("full never uses bfloat16.", "auto|full", ENGINE)] = "auto"
     batch_size: Annotated[int | None, option("By default, what fits.", "N", ENGINE)] = None
-    workers: Annotated[int, option("Processes, such as one for each GPU.", "N", ENGINE)] = 1
+    workers: Workers = 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,6 +107,44 @@ class EvaluateOptions(RunOptions):
     json: Annotated[bool, option("Print summary.json in place of the table.", name="--json")] = (
         False
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainOptions(InputOptions):
+    """Train a model to be robust, and evaluate it."""
+
+    eps: Annotated[str | None, option("The budget, such as 0.3 or 8/255.", "E")] = None
+    norm: Annotated[str, option("linf (the default) or l2.", "N")] = "linf"
+    recipe: Annotated[str, option("once (the default), pgd, trades and more.", "R")] = "once"
+    test: Test = None
+
+    epochs: Annotated[int, option("10 by default.", "N", TRAINING)] = 10
+    batch_size: Annotated[int, option("Over all workers; 128 by default.", "N", TRAINING)] = 128
+    learning_rate: Annotated[float | None, option("Its peak.", "X", TRAINING)] = None
+    weight_decay: Annotated[float, option("0.01 by default.", "X", TRAINING)] = 0.01
+    augment: Annotated[str, option("auto, shift-flip, shift or none.", "KIND", TRAINING)] = "auto"
+    held_out: Annotated[int | None, option("The images to watch.", "N", TRAINING)] = None
+    classes: Annotated[int | None, option("A new head for a hub model.", "N", TRAINING)] = None
+    from_scratch: Annotated[
+        bool, option("Draw the weights afresh.", None, TRAINING, "--from-scratch")
+    ] = False
+    options: Annotated[
+        list[str] | None, option("A recipe's own option.", "NAME=VALUE", TRAINING, name="--option")
+    ] = None
+    workers: Workers = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class UniversalOptions(InputOptions):
+    """Fit one perturbation to many images, or try a saved one on other images and models."""
+
+    eps: Annotated[str | None, option("The budget, such as 10/255.", "E")] = None
+    norm: Annotated[str, option("linf (the default) or l2.", "N")] = "linf"
+    method: Annotated[str, option("gradient (the default), deepfool, once...", "M")] = "gradient"
+    targets: Annotated[str | None, option("The class to arrive at.", "INDEX|NAME")] = None
+    epochs: Annotated[int | None, option("Passes over the images.", "N")] = None
+    test: Test = None
+    perturbation: Annotated[Path | None, option("Score this one on all of --data.", "FILE")] = None
 
 
 @dataclass(frozen=True)

@@ -35,10 +35,16 @@ class PoolRun:
         manifest: Callable[[], dict[str, Any]],
         overwrite: bool,
         figures: Callable[[Findings], dict[str, Any]] = lambda findings: {},
+        prepare: Callable[[], None] = lambda: None,
     ) -> None:
-        """Afterwards the folder is finished. Only the leader calls `manifest` and `figures`."""
+        """Afterwards the folder is finished. Only the leader calls `manifest` and `figures`.
+
+        All call `prepare` once the folder is known to be this run's, if any pool is missing.
+        """
         team = self.job.team
         self.runner.fixed_pool_size, missing = team.share(lambda: self._open(manifest(), overwrite))
+        if missing:
+            prepare()
         self._work(missing)
         team.meet()
         if team.leads and not self.folder.finished:

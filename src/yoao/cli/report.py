@@ -8,12 +8,16 @@ from yoao.report.evaluation import write_evaluation_report
 from yoao.report.page import write_attack_report
 from yoao.report.ranking import write_ranking
 from yoao.report.reproduction import write_reproduction_report
+from yoao.report.training import write_training_report
+from yoao.report.universal import write_universal_report
 from yoao.store.run_folder import RunFolder
 
 WRITERS = {
     "attack": write_attack_report,
     "evaluate": write_evaluation_report,
     "compare": write_comparison,
+    "train": write_training_report,
+    "universal": write_universal_report,
     "reproduce": write_reproduction_report,
 }
 

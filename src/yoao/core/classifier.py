@@ -60,7 +60,7 @@ class Classifier:
         self.notes: dict[str, None] = {}
         self.randomised = self.single_score = False
         self.device, self.dtype = device, None
-        self._channels_last = False
+        self.channels_last = False
         self._gives_probabilities: bool | None = None
         self._output_dtype = torch.float32
         self._modes: dict[nn.Module, bool] = {}
@@ -160,7 +160,7 @@ class Classifier:
 
     def _scores(self, inputs: Tensor) -> Tensor:
         # The same values in another memory order: the model and its function stay as they are.
-        reorder = self._channels_last and inputs.ndim == 4
+        reorder = self.channels_last and inputs.ndim == 4
         layout = torch.channels_last if reorder else torch.contiguous_format
         try:
             # A copy, since some models normalise their input in place.
@@ -169,7 +169,7 @@ class Classifier:
             if out_of_memory(error) or self._gives_probabilities is not None:
                 raise
             if reorder:  # such as a model that flattens with `view`
-                self._channels_last = False
+                self.channels_last = False
                 return self._scores(inputs)
             if "Inference tensors" in str(error):
                 raise InputError(
@@ -198,7 +198,7 @@ class Classifier:
         new = {module: module.training for module in root.modules() if module not in self._modes}
         self._modes |= new
         if self._gives_probabilities is None and isinstance(self.model, nn.Module):
-            self._channels_last = any(isinstance(module, nn.Conv2d) for module in new)
+            self.channels_last = any(isinstance(module, nn.Conv2d) for module in new)
         if any(isinstance(module, _BatchNorm) and module.running_mean is None for module in new):
             self.notes[
                 "The model has a batch norm without running statistics, so a verdict holds only "

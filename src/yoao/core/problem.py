@@ -10,7 +10,7 @@ from torch import Tensor
 from yoao.core.classifier import VOTES
 from yoao.core.goals import Goal, logit
 from yoao.core.outputs import spread
-from yoao.core.probe import Probe
+from yoao.core.probe import Cost, Probe
 from yoao.core.rows import where
 from yoao.core.threat import Threat
 
@@ -49,6 +49,17 @@ class Problem:
     opening: Tensor | None  # the gradient at x, for a method that has an Opening
     rows: Tensor  # the rows' places in the pool
     verdicts: Verdicts
+
+    @classmethod
+    def unopened(cls, probe: Probe, goal: Goal, threat: Threat) -> "Problem":
+        """A pool without its clean pass, for an attack that does not read the clean logits."""
+        x = threat.x
+        probe.cost, rows = Cost.zero(len(x), x.device), torch.arange(len(x), device=x.device)
+        return cls(probe, goal, threat, x[:, :0], None, rows, Verdicts(x[:, :0], x[:, :0]))
+
+    def with_clean_pass(self) -> "Problem":
+        clean = self.probe.logits(self.x, self.rows)
+        return replace(self, clean=clean, verdicts=Verdicts.none(self.x, clean))
 
     def __len__(self) -> int:
         return len(self.rows)

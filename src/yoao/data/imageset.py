@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from PIL.Image import Image
@@ -50,6 +50,15 @@ class ImageSet(Dataset[Tensor | tuple[Tensor, int]]):
         if self.unreadable:
             inputs[[self.ids[row] in self.unreadable for row in rows]] = torch.nan
         return Samples(inputs, None if self.labels is None else self.labels[list(rows)])
+
+    def subset(self, rows: Sequence[int]) -> "ImageSet":
+        return replace(
+            self,
+            ids=[self.ids[row] for row in rows],
+            labels=None if self.labels is None else self.labels[list(rows)],
+            pixels=lambda places: self.pixels([rows[place] for place in places]),
+            source=lambda place: self.source(rows[place]),
+        )
 
     def digest(self) -> str:
         """Changes with any image, name or label, but not with the data's place or resizing."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -42,3 +43,14 @@ class Indexed:
 
             return cls(len(data), read)
         return cls(len(whole), lambda rows: whole[list(rows)])
+
+    def inputs(self, rows: Sequence[int]) -> DataLoader[Any]:
+        """Those rows in batches, without their labels."""
+        places: Any = rows
+        return DataLoader(places, 64, collate_fn=lambda batch: self.read(batch).inputs)
+
+
+def random_split(count: int, held: int, seed: int) -> tuple[list[int], list[int]]:
+    """The rows to use, and those held out. At random, since data is often sorted by class."""
+    order = torch.randperm(count, generator=torch.Generator().manual_seed(int(seed))).tolist()
+    return order[held:], sorted(order[:held])

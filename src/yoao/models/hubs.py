@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from yoao.errors import InputError, brief
 from yoao.models.pretrained import Preprocessing, Pretrained
-from yoao.models.weights import Checkpoint
+from yoao.models.weights import Weights
 
 
 @contextmanager
@@ -44,7 +44,7 @@ def imagenet_ids(names: Sequence[str]) -> list[str] | None:
     return [*names[:-1000], *ImageNetInfo("imagenet-1k").label_names()]
 
 
-def from_timm(name: str, checkpoint: Checkpoint | None) -> Pretrained:
+def from_timm(name: str, checkpoint: Weights | None) -> Pretrained:
     import timm
     from timm.data import ImageNetInfo, create_transform, infer_imagenet_subset, resolve_data_config
 
@@ -81,7 +81,7 @@ def from_timm(name: str, checkpoint: Checkpoint | None) -> Pretrained:
     return Pretrained(network, (config["mean"], config["std"]), preprocessing, names, ids)
 
 
-def from_torchvision(name: str, checkpoint: Checkpoint | None) -> Pretrained:
+def from_torchvision(name: str, checkpoint: Weights | None) -> Pretrained:
     """`name` may choose the weights, as in resnet50.IMAGENET1K_V1."""
     from torchvision import models, transforms
 
@@ -120,7 +120,7 @@ def from_torchvision(name: str, checkpoint: Checkpoint | None) -> Pretrained:
     return Pretrained(network, (own.mean, own.std), preprocessing, names, imagenet_ids(names or ()))
 
 
-def from_hugging_face(name: str, checkpoint: Checkpoint | None) -> Pretrained:
+def from_hugging_face(name: str, checkpoint: Weights | None) -> Pretrained:
     """`name` is a repository, or a folder that `save_pretrained` wrote. Its code is never run."""
     from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageClassification
 

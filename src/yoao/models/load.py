@@ -18,7 +18,8 @@ from yoao.core.seeds import own_random_numbers
 from yoao.errors import InputError, brief
 from yoao.models.exported import from_export
 from yoao.models.hubs import from_hugging_face, from_timm, from_torchvision
-from yoao.models.weights import Checkpoint
+from yoao.models.pretrained import Pretrained
+from yoao.models.weights import Checkpoint, Renewal
 
 HUBS = {"timm": from_timm, "hf": from_hugging_face, "torchvision": from_torchvision}
 
@@ -91,3 +92,21 @@ def built(module: Callable[[], ModuleType], folder: Path, place: str, function: 
 
 def on_device(model: Model, device: torch.device) -> Model:
     return model.to(device) if isinstance(model, nn.Module) else model
+
+
+def renew(model: Model, spec: str, classes: int | None, from_scratch: bool, seed: int) -> Model:
+    """For training: the model with a head for other classes, or with no trained weight."""
+    hub, _, name = spec.partition(":")
+    if classes is not None and (classes < 2 or not isinstance(model, Pretrained)):
+        raise InputError("--classes gives a hub model a new head, of at least 2 classes.")
+    with own_random_numbers(seed, torch.device("cpu")):
+        if isinstance(model, Pretrained) and hub in HUBS:
+            return HUBS[hub](
+                name, Renewal(classes, {} if from_scratch else model.network.state_dict())
+            )
+        for module in model.cpu().modules() if isinstance(model, nn.Module) else ():
+            if reset := getattr(
+                module, "reset_parameters", getattr(module, "_reset_parameters", None)
+            ):
+                reset()
+    return model

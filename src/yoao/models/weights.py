@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -87,3 +88,21 @@ class Checkpoint:
             model = build(classes)
         self.load_into(model)
         return model
+
+
+@dataclass(frozen=True)
+class Renewal:
+    """Fresh weights, except for those in `kept` that still fit."""
+
+    classes: int | None
+    kept: Mapping[str, Tensor]
+
+    def fitted(self, build: Callable[[int | None], nn.Module]) -> nn.Module:
+        model = build(self.classes)
+        own = model.state_dict()
+        fitting = {n: v for n, v in self.kept.items() if n in own and v.shape == own[n].shape}
+        model.load_state_dict(own | fitting)
+        return model
+
+
+Weights = Checkpoint | Renewal

@@ -26,6 +26,8 @@ CONTENTS = {
     "attack": RESULTS,
     "evaluate": RESULTS,
     "compare": (*RESULTS, "compare.csv", "methods"),
+    "train": ("model.safetensors", "checkpoint.safetensors", "history.csv", "evaluation"),
+    "universal": (*RESULTS, "perturbation.npy", "perturbation.png"),
     "reproduce": ("table1.csv", "curves.csv", *(f"figure{number}.png" for number in range(6, 10))),
 }
 TEXT_COLUMNS = "id", "clean_name", "predicted_name", "label_name", "model"

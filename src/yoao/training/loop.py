@@ -7,10 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from yoao.core.seeds import derived_seed
+from yoao.training.muon import Muon
 
 # From the indices of a batch's examples: the loss to descend.
 BatchLoss = Callable[[list[int]], Tensor]
 WARM_UP = 0.2  # the share of the steps in which the rate rises
+MUON_RATE = 2.5  # over AdamW's
 
 
 @dataclass(frozen=True)
@@ -29,24 +31,38 @@ class Schedule:
 
 
 class Loop:
-    """AdamW over `count` examples. A step's batch and rate depend on its number alone."""
+    """Over `count` examples. A step's batch and rate depend on its number alone.
 
-    def __init__(self, model: nn.Module, count: int, schedule: Schedule) -> None:
+    With `muon`, that optimiser takes the hidden layers' weights; AdamW takes all the others.
+    """
+
+    def __init__(
+        self, model: nn.Module, count: int, schedule: Schedule, muon: bool = False
+    ) -> None:
         self.model, self.count, self.schedule, self.done = model, count, schedule, 0
         weights = [weight for weight in model.parameters() if weight.requires_grad]
-        self.optimizer = torch.optim.AdamW(weights, weight_decay=schedule.weight_decay, fused=True)
+        layers = [m.weight for m in model.modules() if isinstance(m, nn.Linear | nn.Conv2d)]
+        inner = {id(weight) for weight in layers[1:-1] if muon and weight[0].numel() > 9}
+        hidden, rest = ([w for w in weights if (id(w) in inner) == kind] for kind in (True, False))
+        self.optimizers: list[tuple[torch.optim.Optimizer, float]] = []
+        if rest:
+            adam = torch.optim.AdamW(rest, weight_decay=schedule.weight_decay, fused=True)
+            self.optimizers.append((adam, 1))
+        if hidden:
+            self.optimizers.append((Muon(hidden, schedule.weight_decay), MUON_RATE))
         self._order = -1, torch.empty(0)
 
     def advance(self, loss_of: BatchLoss, until: int) -> float:
         """Takes the steps before `until`, and returns their mean loss."""
         losses = []
         for step in range(self.done, min(until, self.schedule.steps)):
-            self.optimizer.param_groups[0]["lr"] = self.schedule.rate(step)
-            self.optimizer.zero_grad()
+            self.model.zero_grad()
             with torch.enable_grad():
                 loss = loss_of(self._batch(step))
                 loss.backward()
-            self.optimizer.step()
+            for optimizer, factor in self.optimizers:
+                optimizer.param_groups[0]["lr"] = factor * self.schedule.rate(step)
+                optimizer.step()
             losses.append(loss.detach())
             self.done += 1
         return float(torch.stack(losses).mean())

@@ -1,0 +1,127 @@
+"""`yoao train`: adversarial training into a run folder, ending with an evaluation."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from safetensors.torch import load_file
+from torch import distributed
+
+from yoao.cli import values
+from yoao.cli.evaluate import evaluate_into, print_evaluation
+from yoao.cli.job import Job, model_settings, started
+from yoao.cli.options import TrainOptions
+from yoao.cli.terminal import say
+from yoao.data.indexed import Indexed
+from yoao.evaluation.plan import Plan
+from yoao.progress import progress_bar
+from yoao.report.training import write_training_report
+from yoao.store.run_folder import RunFolder
+from yoao.team import Workers
+from yoao.training.checkpoints import restore_checkpoint, save_checkpoint, write_tensors
+from yoao.training.course import Course
+from yoao.training.trainer import Trainer
+
+WEIGHTS, CHECKPOINT = "model.safetensors", "checkpoint.safetensors"
+SECONDS_BETWEEN_CHECKPOINTS = 300  # and one at the end of each epoch
+EPOCH = "Epoch {epoch}: loss {loss:.3f}, clean {clean_accuracy:.1%}, robust {robust_accuracy:.1%}"
+
+
+def run_train(options: TrainOptions) -> None:
+    threat = model_settings(options)
+    plain = "epochs", "batch_size", "learning_rate", "weight_decay", "augment", "held_out"
+    own = {name: getattr(options, name) for name in plain}
+    course = Course.resolve(
+        options.recipe,
+        options.norm,
+        options.eps,
+        values.parse_options(options.options),
+        threat,
+        **own,
+    )
+    course = replace(course, new_head=bool(options.classes) and not options.from_scratch)
+    plan = Plan.resolve(options.norm, course.eps, 1, None, None, levels=None, **threat)
+    with started(options, "train") as job:
+        folder, team = job.folder, job.team
+        trainer = Trainer(job.model, Indexed.of(job.data, None), course, team.rank, team.size)
+        testing = job.on(options.test) if options.test else job.on_rows(trainer.held_out)
+        if team.leads:
+            settings = {
+                "method": course.recipe, "norm": course.threat.norm.name, "eps": course.eps,
+                "options": course.options, "training": own, **threat,
+            }  # fmt: skip
+            manifest = job.manifest(trainer.classifier, settings)
+            manifest["identity"]["test data"] = testing.data_digest
+            folder.open(manifest, options.overwrite)
+        if not team.share(lambda: folder.finished):
+            train(job, trainer)
+            inner = RunFolder(folder.path / "evaluation")
+            evaluate_into(inner, testing, plan, overwrite=False)
+            if team.leads:
+                folder.write_table("history.csv", trainer.record.history)
+                folder.finish(summary_of(trainer, inner.summary()))
+                (folder.path / CHECKPOINT).unlink(missing_ok=True)
+        if team.leads:
+            write_training_report(folder)
+            print_evaluation(RunFolder(folder.path / "evaluation"), folder)
+            say(f"Weights: {folder.path / WEIGHTS}")
+
+
+def train(job: Job, trainer: Trainer) -> None:
+    folder, team, steps = job.folder, job.team, trainer.loop.schedule.steps
+    if team.share(lambda: folder.resumed and (folder.path / CHECKPOINT).exists()):
+        restore_checkpoint(trainer, folder.path / CHECKPOINT)
+    saved, show = time.monotonic(), job.options.progress if team.leads else False
+    with progress_bar("Training", steps, show, trainer.loop.done) as advance, process_group(job):
+
+        def progressed(count: int) -> None:
+            nonlocal saved
+            advance(count)
+            epoch_ended = not trainer.loop.done % trainer.steps_per_epoch
+            if team.leads and (
+                epoch_ended or time.monotonic() > saved + SECONDS_BETWEEN_CHECKPOINTS
+            ):
+                folder.begin()
+                if trainer.record.history:
+                    write_tensors(folder.path / WEIGHTS, trainer.best)
+                save_checkpoint(trainer, folder.path / CHECKPOINT)
+                saved = time.monotonic()
+            if team.leads and epoch_ended:
+                say(EPOCH.format(**trainer.record.history[-1]), stderr=True)
+            team.check()
+
+        trainer.run(progressed)
+    team.meet()
+    trainer.model.load_state_dict(load_file(folder.path / WEIGHTS))
+
+
+@contextmanager
+def process_group(job: Job) -> Iterator[None]:
+    if not isinstance(team := job.team, Workers):
+        yield
+        return
+    backend = "nccl" if job.device.type == "cuda" else "gloo"
+    distributed.init_process_group(backend, store=team.store, rank=team.rank, world_size=team.size)
+    try:
+        yield
+    finally:
+        distributed.destroy_process_group()
+
+
+def summary_of(trainer: Trainer, evaluation: dict[str, Any]) -> dict[str, Any]:
+    record = trainer.record
+    return {
+        **{
+            key: evaluation[key]
+            for key in ("count", "clean_accuracy", "robust_accuracy", "verdict")
+        },
+        "training_count": len(trainer.training),
+        "augment": trainer.augment,
+        "learning_rate": record.learning_rate,
+        "best_epoch": record.best_epoch,
+        "seconds": record.seconds,
+        "history": record.history,
+        "notes": trainer.notes() + evaluation["notes"],
+    }

@@ -1,0 +1,132 @@
+"""`yoao universal`: one perturbation, fitted and then scored like any attack's examples."""
+
+import io
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from yoao.cli.job import Job, model_settings, started
+from yoao.cli.options import UniversalOptions
+from yoao.cli.pools import PoolRun
+from yoao.cli.terminal import figure_table, show
+from yoao.core.norms import NORMS
+from yoao.data.arrays import read_npy
+from yoao.data.indexed import Indexed
+from yoao.data.pictures import to_picture
+from yoao.errors import InputError
+from yoao.findings import Findings
+from yoao.progress import progress_bar
+from yoao.report.page import difference_picture
+from yoao.report.summary import circumstances, share
+from yoao.report.universal import universal_headline, write_universal_report
+from yoao.runner import Runner
+from yoao.store.files import replacing, write_whole
+from yoao.store.identity import tensor_digest
+from yoao.store.run_folder import RunFolder
+from yoao.training.universal import Design, Fitter, applying, fooling_rate, split
+
+FILE = "perturbation.npy"
+
+
+def run_universal(options: UniversalOptions) -> None:
+    given = read_perturbation(options.perturbation) if options.perturbation else None
+    eps: Any = options.eps
+    if given is not None:
+        if options.eps or options.test or options.epochs:
+            raise InputError(
+                "A saved perturbation is not fitted; leave out --eps, --test, --epochs."
+            )
+        eps = float(NORMS.get(options.norm.lower(), NORMS["linf"]).size(given.flatten()))
+    resolve = partial(
+        Design.resolve, options.method, options.norm, eps, options.epochs, levels=256,
+        **model_settings(options),
+    )  # fmt: skip
+    resolve()  # refuses what it can before the model is fetched
+    with started(options, "universal") as job:
+        design = resolve(targets=job.class_index(options.targets))
+        fit_and_score(job, options, design, given)
+        if job.team.leads:
+            write_universal_report(folder := job.folder)
+            figures = figure_table(universal_headline(folder.summary()))
+            show(folder, circumstances(folder.manifest()), figures)
+
+
+def fit_and_score(
+    job: Job, options: UniversalOptions, design: Design, given: Tensor | None
+) -> None:
+    folder, rows, scored = job.folder, list(range(len(job.data))), job
+    if options.test:
+        scored = job.on(options.test)
+    elif given is None:
+        rows, held_out = split(len(job.data), options.seed)
+        scored = job.on_rows(held_out)
+    # The fooling rate is of changed predictions, whatever the labels say.
+    labels, unlabelled = scored.data.labels, replace(scored.data, labels=None)
+    fitter = Fitter(job.model, Indexed.of(job.data, None), rows, design)
+    v = torch.zeros(job.data.shape) if given is None else given
+    runner = Runner(job.model, unlabelled, None, applying(design.settings, v))
+
+    def manifest() -> dict[str, Any]:
+        fitting = (
+            {"epochs": design.epochs} if given is None else {"from": str(options.perturbation)}
+        )
+        own = scored.manifest_of(runner, eps=design.settings.eps, options=fitting)
+        own["identity"] |= {"fitting data": job.data_digest, "perturbation": tensor_digest(v)}
+        own["settings"]["method"] = design.settings.name if given is None else "universal"
+        return own
+
+    def fit_and_save() -> None:
+        if given is not None:
+            runner.try_one()
+        elif folder.resumed and (folder.path / FILE).exists():
+            return
+        with progress_bar("Fitting", fitter.steps, given is None and options.progress) as advance:
+            found = fitter.fit(advance) if given is None else given
+        folder.begin()
+        save_perturbation(folder, found)
+
+    def prepare() -> None:
+        job.team.share(fit_and_save)
+        v.copy_(read_perturbation(folder.path / FILE))
+
+    def figures(findings: Findings) -> dict[str, Any]:
+        found = list(folder.rows())
+        statuses = [row["status"] for row in found]
+
+        def accuracy(column: str) -> float | None:
+            if labels is None:
+                return None
+            pairs = zip(found, labels.tolist(), strict=True)
+            return sum(row[column] == str(label) for row, label in pairs) / len(found)
+
+        fooled = statuses.count("fooled")
+        return {
+            "fooling_rate": share(fooled, fooled + statuses.count("not_fooled")),
+            "noise_rate": share(
+                *fooling_rate(job.model, unlabelled, design.settings, fitter.noise())
+            ),
+            "clean_accuracy": accuracy("clean_class"),
+            "perturbed_accuracy": accuracy("predicted"),
+            "fitted_on": len(rows) if given is None else None,
+        }
+
+    PoolRun(scored, runner, folder).complete(manifest, options.overwrite, figures, prepare)
+
+
+def save_perturbation(folder: RunFolder, v: Tensor) -> None:
+    with replacing(folder.path / "perturbation.png") as file:
+        to_picture(difference_picture(0 * v, v)[0]).save(file, "PNG")
+    np.save(array := io.BytesIO(), v.numpy())
+    write_whole(folder.path / FILE, array.getvalue())
+
+
+def read_perturbation(path: Path) -> Tensor:
+    array = read_npy(path.expanduser())
+    if array.dtype.kind != "f" or array.ndim != 3 or not np.isfinite(array).all():
+        raise InputError(f"{path} is not a perturbation; name a run's {FILE}.")
+    return torch.tensor(np.array(array, np.float32))

@@ -1,0 +1,222 @@
+"""Each training recipe as a loss for any loop: `loss = once(model, images, labels, eps=8 / 255)`.
+
+Examples are made in evaluation mode, and no gradient of theirs reaches the weights. The loss is
+then taken in the model's own mode. `norm` is "linf" or "l2", and `eps` is in the units of `bounds`.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from yoao.attacks.ascent import ascend, steepest
+from yoao.attacks.pgd import ffgsm, random_start
+from yoao.attacks.pgd import pgd as pgd_attack
+from yoao.attacks.yoao import yoao as paper_step
+from yoao.core.classifier import Classifier, Model
+from yoao.core.goals import Goal
+from yoao.core.norms import NORMS, dot
+from yoao.core.probe import Probe
+from yoao.core.problem import Problem
+from yoao.core.samples import Samples
+from yoao.core.threat import Threat
+from yoao.errors import InputError
+from yoao.posing import check_range
+
+Bounds = tuple[float, float] | None
+ONCE_STEP_SIZES = 0.7, 2.0  # in budgets; the second reaches a corner from any start
+
+
+def standard(
+    model: Model, images: Tensor, labels: Tensor, *, eps: float = 0, norm: str = "linf",
+    bounds: Bounds = (0, 1),
+) -> Tensor:  # fmt: skip
+    """No attack."""
+    return cross_entropy(model, images, labels)
+
+
+def once(
+    model: Model, images: Tensor, labels: Tensor, *, eps: float, norm: str = "linf",
+    bounds: Bounds = (0, 1),
+) -> Tensor:  # fmt: skip
+    """One smoothed gradient from a random start; forward passes choose each example's step.
+
+    A network can learn to bend its exact gradient so that one step goes astray, which is
+    catastrophic overfitting. The smoothed gradient and the choice of step leave it less to bend.
+    """
+    with attacking(model, images, labels, eps, norm, bounds) as problem:
+        probe, goal, threat = problem.probe, problem.goal, problem.threat
+        start = threat.project(random_start(problem))
+        _, gradient = probe.differentiate(
+            start, problem.rows, lambda z, part: goal[part].cross_entropy(z), smoothing(threat)
+        )
+        step = steepest(problem, eps)(problem.rows, gradient)
+        trials = torch.stack([threat.project(start + size * step) for size in ONCE_STEP_SIZES])
+        harm = torch.stack([goal.cross_entropy(probe.logits(u, problem.rows)) for u in trials])
+        examples = trials[harm.argmax(0), problem.rows]
+    return cross_entropy(model, examples.view_as(images), labels)
+
+
+def yoao(
+    model: Model, images: Tensor, labels: Tensor, *, eps: float, norm: str = "linf",
+    bounds: Bounds = (0, 1),
+) -> Tensor:  # fmt: skip
+    """The paper's step, as its text has it, cut to the budget. A wrong input stays as it is."""
+    with attacking(model, images, labels, eps, norm, bounds) as problem:
+        free = problem.within(replace(problem.threat, norm=NORMS["l2"], eps=None)).with_clean_pass()
+        right = free.clean.argmax(1) == labels
+        examples = problem.threat.project(paper_step(free)).where(right[:, None], problem.x)
+    return cross_entropy(model, examples.view_as(images), labels)
+
+
+def fgsm_rs(
+    model: Model, images: Tensor, labels: Tensor, *, eps: float, norm: str = "linf",
+    bounds: Bounds = (0, 1),
+) -> Tensor:  # fmt: skip
+    """Wong, Rice and Kolter 2020: a step of 1.25ε from a random start."""
+    with attacking(model, images, labels, eps, norm, bounds) as problem:
+        examples = ffgsm(problem)
+    return cross_entropy(model, examples.view_as(images), labels)
+
+
+def n_fgsm(
+    model: Model, images: Tensor, labels: Tensor, *, eps: float, norm: str = "linf",
+    bounds: Bounds = (0, 1),
+) -> Tensor:  # fmt: skip
+    """De Jorge et al. 2022: noise of 2ε, then a step of ε, with no projection onto the budget."""
+    with attacking(model, images, labels, 2 * eps, norm, bounds) as problem:
+        free = problem.within(replace(problem.threat, eps=None))
+        examples = ascend(free, steepest(free, eps), 1, random_start(problem))
+    return cross_entropy(model, examples.view_as(images), labels)
+
+
+def pgd(
+    model: Model, images: Tensor, labels: Tensor, *, eps: float, norm: str = "linf",
+    bounds: Bounds = (0, 1), steps: int = 10,
+) -> Tensor:  # fmt: skip
+    """Madry et al. 2018, with steps that add up to 2.5ε."""
+    with attacking(model, images, labels, eps, norm, bounds) as problem:
+        size = 2.5 * eps / steps
+        examples = pgd_attack(problem, steps=steps, step_size=size, early_stop=False)
+    return cross_entropy(model, examples.view_as(images), labels)
+
+
+def trades(
+    model: Model, images: Tensor, labels: Tensor, *, eps: float, norm: str = "linf",
+    bounds: Bounds = (0, 1), steps: int = 10, beta: float = 6.0,
+) -> Tensor:  # fmt: skip
+    """Zhang et al. 2019: ℓ(x) + β·KL(P(x) ‖ P(u)), at the u that makes the divergence largest."""
+    with attacking(model, images, labels, eps, norm, bounds) as problem:
+        clean, move = (
+            problem.probe.logits(problem.x, problem.rows),
+            steepest(problem, 2.5 * eps / steps),
+        )
+        # The divergence has no gradient at x itself.
+        u = problem.x + 0.001 * problem.threat.span * problem.normal(problem.x.shape[1])
+        for _ in range(steps):
+            _, gradient = problem.probe.differentiate(
+                u, problem.rows, lambda z, part: divergence(clean[part], z)
+            )
+            u = problem.threat.project(u + move(problem.rows, gradient))
+    logits, attacked = logits_of(model, images), logits_of(model, u.view_as(images))
+    return F.cross_entropy(logits, labels) + beta * divergence(logits, attacked).mean()
+
+
+def llr(
+    model: Model, images: Tensor, labels: Tensor, *, eps: float, norm: str = "linf",
+    bounds: Bounds = (0, 1), steps: int = 10, linearity: float = 2.0, slope: float = 0.6,
+) -> Tensor:  # fmt: skip
+    """Qin et al. 2019: ℓ(x) + λ·e(δ) + μ·|⟨δ, ∇ℓ(x)⟩|, at the δ with the largest error e.
+
+    e(δ) = |ℓ(x + δ) − ℓ(x) − ⟨δ, ∇ℓ(x)⟩|. The weights are the authors', over their 2 on ℓ.
+    Unlike there, δ is found by PGD's steps, not Adam's.
+    """
+    with attacking(model, images, labels, eps, norm, bounds) as problem:
+        x, move = problem.x, steepest(problem, 2.5 * eps / steps)
+        (clean, g), u = problem.gradient(x), problem.threat.project(random_start(problem))
+        for _ in range(steps):
+            logits, gradient = problem.gradient(u)
+            rise = F.cross_entropy(logits, labels, reduction="none")
+            error = rise - F.cross_entropy(clean, labels, reduction="none") - dot(u - x, g)
+            u = problem.threat.project(
+                u + move(problem.rows, error.sign()[:, None] * (gradient - g))
+            )
+    loss, gradient = loss_and_gradient(model, images, labels)
+    linear = dot(u - x, gradient)
+    rise = F.cross_entropy(logits_of(model, u.view_as(images)), labels, reduction="none") - loss
+    return (loss + linearity * (rise - linear).abs() + slope * linear.abs()).mean()
+
+
+def igr(
+    model: Model, images: Tensor, labels: Tensor, *, eps: float, norm: str = "linf",
+    bounds: Bounds = (0, 1), weight: float | None = None,
+) -> Tensor:  # fmt: skip
+    """Ross and Doshi-Velez 2018: ℓ(x) + λ·‖∇ℓ(x)‖₂². λ is by default (r/2)², r the budget in L2."""
+    loss, gradient = loss_and_gradient(model, images, labels)
+    if weight is None:
+        weight = eps**2 / 4 * (gradient.shape[1] if norm == "linf" else 1)
+    return (loss + weight * dot(gradient, gradient)).mean()
+
+
+RECIPES: dict[str, Callable[..., Tensor]] = {
+    recipe.__name__.replace("_", "-"): recipe
+    for recipe in (standard, once, yoao, fgsm_rs, n_fgsm, pgd, trades, llr, igr)
+}
+
+
+def smoothing(threat: Threat) -> float:
+    """It suits the length of the step. Over a few grey levels the exact gradient is better."""
+    entries = 1 if threat.norm.name == "linf" else threat.x.shape[1]
+    width = min(4 * (threat.eps or 0) / entries**0.5 / threat.span, 1.25)
+    return width if width > 0.1 else 0.0
+
+
+def as_classifier(model: Model, images: Tensor) -> Classifier:
+    return model if isinstance(model, Classifier) else Classifier(model, None, images.device)
+
+
+def logits_of(model: Model, images: Tensor) -> Tensor:
+    return as_classifier(model, images)(images.to(torch.promote_types(images.dtype, torch.float32)))
+
+
+def cross_entropy(model: Model, images: Tensor, labels: Tensor) -> Tensor:
+    return F.cross_entropy(logits_of(model, images), labels)
+
+
+def divergence(logits: Tensor, other: Tensor) -> Tensor:
+    p, q = logits.log_softmax(1), other.log_softmax(1)
+    return F.kl_div(q, p, reduction="none", log_target=True).sum(1)
+
+
+def loss_and_gradient(model: Model, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Each example's loss and flat input gradient, through which the weights can be trained."""
+    with torch.inference_mode(False), torch.enable_grad():
+        images, labels = images.detach().clone().requires_grad_(), labels.clone()
+        loss = F.cross_entropy(logits_of(model, images), labels, reduction="none")
+        return loss, torch.autograd.grad(loss.sum(), images, create_graph=True)[0].flatten(1)
+
+
+@contextmanager
+def attacking(
+    model: Model, images: Tensor, labels: Tensor, eps: float, norm: str, bounds: Bounds
+) -> Iterator[Problem]:
+    """The batch as an attack's problem, without the clean pass."""
+    if norm not in ("linf", "l2"):
+        raise InputError(f"Training has no norm {norm!r}; choose from linf, l2.")
+    classifier, kind = as_classifier(model, images), images.device.type
+    half, dtype = torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)
+    with (
+        classifier.borrowed(seed=int(torch.randint(2**31, ()))),
+        # Weights that were cast here, with no gradient, must not serve the training pass.
+        torch.autocast(kind, dtype, enabled=half, cache_enabled=False),
+    ):
+        samples = Samples.checked(images, labels)
+        x = samples.inputs.flatten(1).to(
+            torch.promote_types(images.dtype, torch.float32), copy=True
+        )
+        check_range(threat := Threat(x, NORMS[norm], eps, bounds))
+        probe = Probe(classifier, images.shape[1:], len(x))
+        yield Problem.unopened(probe, Goal(labels.clone()), threat)

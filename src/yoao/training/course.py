@@ -1,0 +1,51 @@
+"""A training run's settings, checked before any work is done."""
+
+import inspect
+from dataclasses import dataclass, replace
+from typing import Any
+
+from yoao.errors import InputError
+from yoao.losses import RECIPES
+from yoao.settings import Settings, check_whole, checked_options
+
+
+@dataclass(frozen=True)
+class Course:
+    recipe: str
+    threat: Settings  # the norm, budget, range, normalisation, precision and seed
+    options: dict[str, Any]
+    epochs: int
+    batch_size: int
+    learning_rate: float | None
+    weight_decay: float
+    augment: str
+    held_out: int | None
+    new_head: bool = False  # on a trained body, which is fine-tuning although accuracy is low
+
+    @classmethod
+    def resolve(
+        cls, recipe: str, norm: str, eps: float | str | None, options: dict[str, Any],
+        threat: dict[str, Any], **others: Any,
+    ) -> "Course":  # fmt: skip
+        if recipe not in RECIPES:
+            raise InputError(f"There is no recipe {recipe!r}; choose from {', '.join(RECIPES)}.")
+        if eps is None and recipe != "standard":
+            raise InputError(f"The recipe {recipe} needs a budget; give eps, such as 8/255.")
+        parameters = list(inspect.signature(RECIPES[recipe]).parameters.items())
+        own = dict(parameters[[name for name, _ in parameters].index("bounds") + 1 :])
+        settings = Settings.resolve("pgd", norm, eps or 0, None, {}, levels=None, **threat)
+        course = cls(
+            recipe, replace(settings, name=recipe), checked_options(recipe, own, options), **others
+        )
+        for name in "epochs", "batch_size", "held_out":
+            if others[name] is not None:
+                check_whole(name, others[name], least=1)
+        if not 0 < (course.learning_rate or 1e-3) < 1 or course.learning_rate == 0:
+            raise InputError("learning_rate is AdamW's: above 0 and below 1, such as 0.001.")
+        if not 0 <= course.weight_decay < 100:
+            raise InputError("weight_decay is AdamW's: at least 0, such as 0.01.")
+        return course
+
+    @property
+    def eps(self) -> float:
+        return self.threat.eps or 0.0

@@ -1,0 +1,223 @@
+"""Adversarial training: the batches, the watch on held-out inputs, and the best weights."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from yoao.core.classifier import Classifier
+from yoao.core.goals import Goal
+from yoao.core.heap import reusing_freed_memory
+from yoao.core.probe import Probe
+from yoao.core.problem import Problem
+from yoao.core.samples import Samples
+from yoao.core.seeds import derived_seed, own_random_numbers, reseed
+from yoao.core.threat import Threat
+from yoao.core.tuning import has_fast_bfloat16
+from yoao.data.indexed import Indexed, random_split
+from yoao.errors import InputError
+from yoao.evaluation.search import climb, noise
+from yoao.evaluation.verdict import Evaluation
+from yoao.losses import RECIPES
+from yoao.posing import check_classes, check_range
+from yoao.training import augment
+from yoao.training.course import Course
+from yoao.training.loop import Loop, Schedule, memory_order
+
+FROM_SCRATCH, FINE_TUNING = 4e-3, 3e-4  # the peak learning rates
+RAMP = 0.3  # the share of the steps over which the budget grows from 0
+STEPS_AT_ONCE = 20
+COLLAPSE = 0.2  # a fall in robust accuracy that is catastrophic, as in Wong et al. 2020
+
+
+@dataclass
+class Record:
+    """What has happened so far, apart from the tensors."""
+
+    learning_rate: float
+    history: list[dict[str, float]] = field(default_factory=list)
+    best_epoch: int = 0
+    losses: float = 0.0  # summed over this epoch's steps
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Training:
+    """What `train` did. docs/training.md describes each field."""
+
+    history: list[dict[str, float]] = field(repr=False)
+    best_epoch: int
+    evaluation: Evaluation
+
+
+class RecipeLoss(nn.Module):
+    """A module, so that DistributedDataParallel can wrap all of a step's passes."""
+
+    def __init__(self, classifier: Classifier, course: Course) -> None:
+        super().__init__()
+        self.model, self.classifier, self.course = classifier.model, classifier, course
+
+    def forward(self, images: Tensor, labels: Tensor, eps: float) -> Tensor:
+        course, threat = self.course, self.course.threat
+        return RECIPES[course.recipe](
+            self.classifier, images, labels, eps=eps, norm=threat.norm.name, bounds=threat.bounds,
+            **course.options,
+        )  # fmt: skip
+
+
+class Trainer:
+    """Among `size` processes, the one with `rank` 0 keeps the record and the best weights."""
+
+    def __init__(
+        self, model: Any, data: Indexed, course: Course, rank: int = 0, size: int = 1
+    ) -> None:
+        if not isinstance(model, nn.Module) or not any(p.requires_grad for p in model.parameters()):
+            raise InputError(
+                "Training needs a torch.nn.Module with weights that require gradients."
+            )
+        self.model, self.data, self.course, self.rank, self.size = model, data, course, rank, size
+        self.classifier = Classifier(model, course.threat.normalize, torch.device("cpu"))
+        self.device, seed = self.classifier.device, int(course.threat.seed)
+        held = course.held_out or min(1000, max(data.count // 10, 1))
+        if min(data.count - held, course.batch_size) < 2 * size:
+            raise InputError(
+                f"Of {data.count} inputs {held} are held out, and a batch has {course.batch_size}; "
+                f"at least {2 * size} must be left in each."
+            )
+        self.training, self.held_out = random_split(data.count, held, seed)
+        self.steps_per_epoch = max(len(self.training) // course.batch_size, 1)
+
+        clean = self.measure(attack=False)[0]
+        tuning = clean > (1 + 1 / self.classes) / 2 or course.new_head
+        rate = course.learning_rate or (FINE_TUNING if tuning else FROM_SCRATCH)
+        self.record, self.best = Record(rate), self.weights()
+        steps = course.epochs * self.steps_per_epoch
+        schedule = Schedule(steps, course.batch_size, rate, course.weight_decay, seed)
+        self.loop = Loop(model, len(self.training), schedule, muon=not tuning)
+        self.loss: nn.Module = RecipeLoss(self.classifier, course)
+        first = self._read(self.held_out[:1]).inputs
+        self.augment = augment.choose(course.augment, first.shape[1:])
+        self.classifier.channels_last &= memory_order(model, first) == torch.channels_last
+        self.half = course.threat.precision == "auto" and has_fast_bfloat16(self.device)
+
+    def run(self, progressed: Callable[[int], None]) -> None:
+        """`progressed` is told of each few steps. The model ends with its best weights."""
+        loop, record = self.loop, self.record
+        if self.size > 1:
+            self.loss = nn.parallel.DistributedDataParallel(self.loss, find_unused_parameters=True)
+        with self._training():
+            while (before := loop.done) < loop.schedule.steps:
+                start, end = time.perf_counter(), self.steps_per_epoch * (len(record.history) + 1)
+                loss = loop.advance(self._loss_of, min(before + STEPS_AT_ONCE, end))
+                if not math.isfinite(loss):
+                    self.model.load_state_dict(self.best)
+                    raise InputError(
+                        f"The loss is not finite by step {loop.done}, so the best weights so far "
+                        "were put back; lower learning_rate, or look for NaN in the model."
+                    )
+                record.losses += loss * (loop.done - before)
+                record.seconds += time.perf_counter() - start
+                if loop.done == end:
+                    self._end_epoch()
+                progressed(loop.done - before)
+        self.model.load_state_dict(self.best)
+
+    def notes(self) -> list[str]:
+        robust = [epoch["robust_accuracy"] for epoch in self.record.history]
+        fallen = (n for n in range(1, len(robust)) if max(robust[:n]) - robust[n] > COLLAPSE)
+        return [
+            f"Robust accuracy collapsed to {robust[n]:.1%} in epoch {n + 1} (catastrophic "
+            f"overfitting). The weights of epoch {self.record.best_epoch} were kept; try the "
+            "recipe pgd, or a smaller budget."
+            for n in list(fallen)[:1]
+            if self.course.recipe != "standard"
+        ]
+
+    def weights(self) -> dict[str, Tensor]:
+        return {
+            name: value.to("cpu", copy=True, memory_format=torch.contiguous_format)
+            for name, value in self.model.state_dict().items()
+        }
+
+    def measure(self, attack: bool) -> tuple[float, float]:
+        """The held-out accuracy: clean, and under two ten-step attacks of unlike kinds."""
+        right = robust = 0
+        with self.classifier.borrowed(int(self.course.threat.seed)):
+            for rows in torch.tensor(self.held_out).split(self.course.batch_size):
+                samples = self._read(rows.tolist())
+                assert samples.labels is not None
+                x, settings = samples.inputs.flatten(1), self.course.threat
+                probe = Probe(self.classifier, samples.inputs.shape[1:], len(x))
+                threat = Threat(x, settings.norm, self.course.eps, settings.bounds)
+                problem = Problem.unopened(probe, Goal(samples.labels), threat).with_clean_pass()
+                self.classes = problem.clean.shape[1]
+                check_classes("label", samples.labels, self.classes)
+                problem = problem[problem.all_rows()[problem.clean.argmax(1) == samples.labels]]
+                right += len(problem)
+                for smoothing in (1.0, 0.0) * (attack and self.course.eps > 0):
+                    if len(problem):
+                        best = climb(
+                            problem, problem.x + noise(problem) / 2, 10, smoothing=smoothing
+                        )
+                        problem = problem[problem.all_rows()[best.margin >= 0]]
+                robust += len(problem)
+        return right / len(self.held_out), robust / len(self.held_out)
+
+    def _end_epoch(self) -> None:
+        record = self.record
+        clean, robust = self.measure(attack=True) if self.rank == 0 else (0, 0)
+        record.history.append({
+            "epoch": len(record.history) + 1, "loss": record.losses / self.steps_per_epoch,
+            "clean_accuracy": clean, "robust_accuracy": robust, "seconds": record.seconds,
+        })  # fmt: skip
+        record.losses = 0.0
+        key = "clean_accuracy" if self.course.recipe == "standard" else "robust_accuracy"
+        top = max(epoch[key] for epoch in record.history)
+        # Within sampling error the later weights are the better bet, as the rate falls to 0.
+        if record.history[-1][key] >= top - math.sqrt(top * (1 - top) / len(self.held_out)):
+            record.best_epoch, self.best = len(record.history), self.weights()
+
+    def _loss_of(self, batch: list[int]) -> Tensor:
+        step, schedule = self.loop.done, self.loop.schedule
+        reseed(derived_seed(schedule.seed, step, self.rank), self.device)
+        samples = self._read([self.training[place] for place in batch[self.rank :: self.size]])
+        assert samples.labels is not None
+        check_classes("label", samples.labels, self.classes)
+        eps = self.course.eps * min(1, (step + 1) / (RAMP * schedule.steps))
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.half):
+            return self.loss(augment.augmented(samples.inputs, self.augment), samples.labels, eps)
+
+    def _read(self, rows: list[int]) -> Samples:
+        samples = self.data.read(rows)
+        if samples.labels is None:
+            raise InputError("Training needs labels; give class folders, a table or an array.")
+        inputs = samples.inputs.to(
+            self.device, torch.promote_types(samples.inputs.dtype, torch.float32)
+        )
+        readable = inputs.flatten(1).sum(1).isfinite()
+        if not readable.any():
+            raise InputError("A whole batch cannot be read, or is not finite; check the data.")
+        inputs, labels = inputs[readable], samples.labels.to(self.device)[readable]
+        check_range(
+            Threat(inputs.flatten(1), self.course.threat.norm, None, self.course.threat.bounds)
+        )
+        return Samples(inputs, labels)
+
+    @contextmanager
+    def _training(self) -> Iterator[None]:
+        """A model that is in training mode already keeps any layers that its owner froze."""
+        modes = {module: module.training for module in self.model.modules()}
+        try:
+            with own_random_numbers(0, self.device), reusing_freed_memory():
+                if not self.model.training:
+                    self.model.train()
+                yield
+        finally:
+            self.model.zero_grad()
+            for module, training in modes.items():
+                module.training = training

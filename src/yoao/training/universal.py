@@ -1,0 +1,225 @@
+"""One perturbation v for a whole data set."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from yoao.attacks import Method, free
+from yoao.core.classifier import Classifier, Model
+from yoao.core.goals import Goal
+from yoao.core.heap import reusing_freed_memory
+from yoao.core.norms import TINY, Linf, unit
+from yoao.core.outputs import spread
+from yoao.core.probe import Cost, Probe
+from yoao.core.problem import Problem
+from yoao.core.rows import where
+from yoao.core.threat import Threat
+from yoao.data.indexed import Indexed, random_split
+from yoao.errors import InputError
+from yoao.posing import check_classes, make_threat, pose
+from yoao.runner import Runner, attackable
+from yoao.settings import Settings, check_whole
+
+Move = Callable[[Problem, Tensor, float], Tensor]  # from a batch, v and the share done, the next v
+STEPS_INSIDE = "once", "tight", "deepfool", "superdeepfool", "yoao", "yoao-released"
+BATCH = 32
+STEPS = 300  # by default, for the gradient method
+LEARNING_RATE = 0.3  # at first, in budgets for an entry
+SMOOTHING = 1.0
+SOFTNESS = 0.1  # of the loss, as a share of the spread of the logits
+
+
+@dataclass(frozen=True)
+class Design:
+    settings: Settings  # the threat and the target
+    method: str
+    epochs: int | None
+
+    @classmethod
+    def resolve(
+        cls, method: str, norm: str, eps: float | str, epochs: int | None, **others: Any
+    ) -> "Design":
+        if method not in ("gradient", *STEPS_INSIDE):
+            raise InputError(
+                f"There is no method {method!r}; choose from gradient, {', '.join(STEPS_INSIDE)}."
+            )
+        if epochs is not None:
+            check_whole("epochs", epochs, least=1)
+        if eps is None:
+            raise InputError("A universal perturbation needs a budget; give eps, such as 10/255.")
+        settings = Settings.resolve("pgd", norm, eps, None, {}, **others)
+        if settings.targets is not None and torch.as_tensor(settings.targets).numel() != 1:
+            raise InputError("One perturbation has one target; give a single class.")
+        if method != "gradient":
+            Settings.resolve(method, None, None, None, {}, **others)  # which may have no target
+        return cls(replace(settings, name=f"universal, {method}", options={}), method, epochs)
+
+
+def applying(settings: Settings, perturbation: Tensor) -> Settings:
+    """The settings of a run whose one move is to add the perturbation."""
+
+    def add(problem: Problem) -> Tensor:
+        if problem.probe.shape != perturbation.shape:
+            raise InputError(
+                f"The perturbation has shape {tuple(perturbation.shape)}, and the inputs "
+                f"{tuple(problem.probe.shape)}; bring them to its size."
+            )
+        return problem.x + perturbation.to(problem.x).flatten()
+
+    method = Method(add, free(settings.norm.name), 0)
+    # The budget is kept already, and projecting again could make v differ between inputs.
+    return replace(settings, method=method, eps=None)
+
+
+def split(count: int, seed: int) -> tuple[list[int], list[int]]:
+    """The rows to fit to, and a fifth of them, at most 2,000, to score on."""
+    if count < 2:
+        raise InputError(
+            "One input cannot be both fitted to and held out; give more, or test data."
+        )
+    return random_split(count, min(max(count // 5, 1), 2000), seed)
+
+
+class Fitter:
+    """Fits v to some `rows` of the data. The model's own clean classes stand for the labels."""
+
+    def __init__(self, model: Model, data: Indexed, rows: list[int], design: Design) -> None:
+        self.data, self.rows, self.design, self.settings = data, rows, design, design.settings
+        first = data.read(rows[:BATCH]).inputs
+        self.classifier = Classifier(model, self.settings.normalize, first.device)
+        self.probe = Probe(self.classifier, first.shape[1:], self.settings.batch_size)
+        self.threat = self._threat(first)
+        self.batch = BATCH if design.method == "gradient" else 1
+        per_epoch = math.ceil(len(rows) / self.batch)
+        self.steps = per_epoch * (design.epochs or 1)
+        if design.method == "gradient" and not design.epochs:
+            self.steps = STEPS
+        self._clean: dict[int, Tensor] = {}
+
+    def fit(self, progressed: Callable[[int], None]) -> Tensor:
+        settings, x = self.settings, self.threat.x
+        with self.classifier.borrowed(settings.seed), reusing_freed_memory():
+            self.probe.cost = Cost.zero(len(x), x.device)
+            self.probe.prepare(x, self.steps * self.batch, 1, settings.precision == "auto")
+            v = torch.zeros_like(x[0])
+            move = self._descent(v) if self.design.method == "gradient" else self._construction
+            for step, problem in enumerate(self._batches()):
+                if len(problem):
+                    v.copy_(settings.norm.shrink(move(problem, v, step / self.steps), self.eps))
+                progressed(1)
+        return self.finished(v)
+
+    def noise(self) -> Tensor:
+        """What v has to beat: a random perturbation of the same size."""
+        generator = torch.Generator().manual_seed(int(self.settings.seed))
+        draws = torch.randn(1, self.threat.x.shape[1], generator=generator).to(self.threat.x)
+        draws = draws.sign() if isinstance(self.settings.norm, Linf) else unit(draws)[0]
+        return self.finished(self.eps * draws[0])
+
+    def finished(self, v: Tensor) -> Tensor:
+        """In whole levels where the inputs are 8-bit, so that x + v is a file as it stands."""
+        if self.threat.levels:
+            grey = self.threat.snap(torch.full_like(v[None], sum(self.threat.range) / 2))
+            around = replace(self.threat, x=grey, mask=None, nearly_on_grid=False)
+            v = (around.project(grey + v) - grey)[0]
+        return v.view(self.probe.shape).cpu()
+
+    @property
+    def eps(self) -> float:
+        return self.settings.eps or 0.0
+
+    def _descent(self, v: Tensor) -> Move:
+        """Adam on the batch's mean loss, after Shafahi et al. 2020.
+
+        The loss of a fooled input fades, so that the others steer v.
+        """
+        adam = torch.optim.Adam([v], betas=(0.8, 0.99), eps=1e-20)
+        entry = self.eps if isinstance(self.settings.norm, Linf) else self.eps / math.sqrt(len(v))
+
+        def move(problem: Problem, v: Tensor, done: float) -> Tensor:
+            scale = SOFTNESS * spread(problem.clean).mean().clamp(min=TINY)
+
+            def loss(logits: Tensor, part: slice) -> Tensor:
+                margin = problem.goal[part].margin(logits, scale.expand(len(logits)))
+                return F.softplus(margin / scale)
+
+            points = problem.threat.project(problem.x + v)
+            gradient = self.probe.differentiate(points, problem.rows, loss, SMOOTHING * (1 - done))[
+                1
+            ]
+            v.grad = gradient.mean(0)
+            adam.param_groups[0]["lr"] = LEARNING_RATE * entry * (1 - done)
+            adam.step()
+            return v
+
+        return move
+
+    def _construction(self, problem: Problem, v: Tensor, done: float) -> Tensor:
+        """Moosavi-Dezfooli et al. 2017: where x + v is not yet fooled, add the least r that is."""
+        goal, u = problem.goal, problem.threat.project(problem.x + v)
+        if self.probe.logits(u, problem.rows).argmax(1) != goal.labels and goal.targets is None:
+            return v
+        inner = Settings.resolve(self.design.method, "l2", None, 10, {})
+        around = Threat(u, inner.norm, None, problem.threat.bounds)
+        here = pose(
+            self.probe,
+            around,
+            None if goal.targets is not None else goal.labels,
+            goal.targets,
+            inner,
+        )
+        if not len(attackable(here)):
+            return v
+        points = around.project(inner.method.run(here, **inner.options))
+        return v + (points - u)[0] if here.confirms(points) else v
+
+    def _batches(self) -> Iterator[Problem]:
+        target, waiting = self.settings.targets, list[int]()
+        for _ in range(self.steps):
+            waiting = waiting or [self.rows[i] for i in torch.randperm(len(self.rows)).tolist()]
+            rows, waiting = waiting[: self.batch], waiting[self.batch :]
+            threat = replace(self._threat(self.data.read(rows).inputs), eps=None, levels=None)
+            problem = Problem.unopened(self.probe, Goal(threat.x[:, 0].long()), threat)
+            if not all(row in self._clean for row in rows):
+                self._clean |= zip(rows, self.probe.logits(threat.x, problem.rows), strict=True)
+            clean = torch.stack([self._clean[row] for row in rows])
+            labels, targets = clean.argmax(1), None
+            if target is not None:
+                targets = torch.full_like(labels, int(torch.as_tensor(target)))
+                check_classes("target", targets, clean.shape[1])
+            problem = replace(problem, goal=Goal(labels, targets), clean=clean)
+            yield problem[where(clean.isfinite().all(1) & threat.x.sum(1).isfinite())]
+
+    def _threat(self, inputs: Tensor) -> Threat:
+        x = inputs.to(self.classifier.device, torch.promote_types(inputs.dtype, torch.float32))
+        return make_threat(x.flatten(1), None, self.settings)
+
+
+def fooling_rate(model: Model, inputs: Any, settings: Settings, v: Tensor) -> tuple[int, int]:
+    """Of how many inputs v changes the class, or brings it to the target."""
+    statuses = Counter[str]()
+    runner = Runner(model, inputs, None, applying(settings, v))
+    runner.run(lambda outcome: statuses.update(outcome.result.status))
+    return statuses["fooled"], statuses["fooled"] + statuses["not_fooled"]
+
+
+@dataclass(frozen=True)
+class Universal:
+    """What `universal` found. docs/universal.md describes each field."""
+
+    perturbation: Tensor = field(repr=False)
+    fooling_rate: float | None
+    noise_rate: float | None
+    count: int
+    bounds: tuple[float, float] | None
+
+    def apply(self, images: Tensor) -> Tensor:
+        """The images with the perturbation added, within the bounds."""
+        moved = images + self.perturbation.to(images.device)
+        return moved.clamp(*self.bounds) if self.bounds else moved
