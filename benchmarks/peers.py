@@ -22,6 +22,7 @@ def install():
     for module, arguments in {
         "foolbox": ["foolbox>=3.3.4"],
         "pyautoattack": ["pyautoattack>=0.2"],
+        "art": ["adversarial-robustness-toolbox>=1.20"],
         "torchattacks": ["--no-deps", "torchattacks>=3.5.1"],
         "adv_lib": ["--no-deps", "adv-lib>=0.2.8"],
     }.items():

@@ -236,7 +236,7 @@ def universal(
         norm: "linf" or "l2".
         method: "gradient", or a minimum-norm method as the step of the 2017 construction.
         targets: The one class to arrive at.
-        epochs: Passes over the inputs. The default is 300 batches, or one pass of the construction.
+        epochs: Passes over the inputs. docs/universal.md gives the defaults.
         test: Inputs to score on. Without them, a fifth of `images` is held out.
 
     Raises:

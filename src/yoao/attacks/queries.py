@@ -1,5 +1,8 @@
 """What the attacks without gradients share: asking the model, and keeping the first success."""
 
+from collections.abc import Sequence
+
+import torch
 from torch import Tensor
 
 from yoao.core.problem import Problem
@@ -15,7 +18,21 @@ class Queries:
     def ask(self, points: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """For the rows still open afterwards: their places in `points`, points and logits."""
         points = self.problem.threat.project(points)
-        logits = self.problem.judge(points)
+        return self._keep(points, self.problem.judge(points))
+
+    def ask_best(self, proposals: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        """As `ask`, for each row's proposal with the least margin. All go in one pass."""
+        if len(proposals) == 1:
+            return self.ask(proposals[0])
+        problem, count = self.problem, len(proposals)
+        every = problem.all_rows().repeat(count)
+        points = problem.threat[every].project(torch.cat(list(proposals)))
+        logits = problem.probe.logits(points, problem.rows[every])
+        margins = problem.goal[every].margin(logits).nan_to_num(torch.inf).view(count, -1)
+        best = margins.argmin(0) * len(problem) + problem.all_rows()
+        return self._keep(points[best], logits[best])
+
+    def _keep(self, points: Tensor, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         fooled = self.problem.goal.reached(logits)
         self.points[self.rows[fooled]] = points[fooled]
         left = where(~fooled)

@@ -12,19 +12,21 @@ from yoao.core.norms import L2, TINY, unit
 from yoao.core.problem import Problem
 
 HALVINGS = 10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000  # of the window, in 10,000 queries
+FULL_PASS = 24  # inputs, below which a pass is mostly overhead
 
 
 def square(problem: Problem, *, steps: int = 5000, first_share: float = 0.8) -> Tensor:
     """Redraw one square window at a time, and keep the change if it lowers the margin.
 
-    The schedule of window sizes is scaled to `steps`. All rows share each window's place.
+    The schedule of window sizes is scaled to `steps`. All rows share each window's place. Late in
+    the search few proposals are kept, so when few rows are left, several go in one pass.
     """
     _, height, width = problem.probe.image_shape()
     smooth = isinstance(problem.threat.norm, L2)
-    queries, best = Queries(problem), problem.x
+    queries, best, step = Queries(problem), problem.x, 0
     margin = torch.full_like(best[:, 0], math.inf)
-    for step in range(steps):
-        live = queries.problem
+
+    def proposal(live: Problem, step: int) -> Tensor:
         share = first_share / 2 ** bisect_left(HALVINGS, 10_000 * step // steps)
         side = max(round(math.sqrt(share * height * width)), 1)
         if step == 0:
@@ -33,7 +35,13 @@ def square(problem: Problem, *, steps: int = 5000, first_share: float = 0.8) -> 
             delta = (best - live.x).view(-1, *live.probe.shape)
             delta = move_mass(live, delta, side) if smooth else redraw_window(live, delta, side)
         live.count_step()
-        left, points, logits = queries.ask(live.x + delta.flatten(1))
+        return live.x + delta.flatten(1)
+
+    while step < steps:
+        live = queries.problem
+        count = max(min(FULL_PASS // len(live), step // 50, 8, steps - step), 1)
+        left, points, logits = queries.ask_best([proposal(live, step + k) for k in range(count)])
+        step += count
         new = queries.problem.goal.margin(logits)
         better = new < margin[left]
         best, margin = points.where(better[:, None], best[left]), new.where(better, margin[left])

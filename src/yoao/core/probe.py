@@ -126,7 +126,7 @@ class Probe:
 
     def draws(self, x: Tensor, rows: Tensor, count: int) -> Tensor:
         """The answers of `count` passes: (count, rows, classes)."""
-        self.cost.forwards[rows] += count
+        self.cost.forwards.index_add_(0, rows, torch.full_like(rows, count))  # Rows may repeat.
         passes = (self._in_batches(lambda p: (self._call(x[p]),), len(x))[0] for _ in range(count))
         return torch.stack(list(passes))
 

@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from functools import cache
 from itertools import islice
 from pathlib import Path, PurePosixPath
@@ -37,6 +38,7 @@ LABEL_COLUMNS = (
     "target",
 )
 DELIMITERS = ",;\t| "
+NUMBER = r"[-+]?[\d.,]+([eE][-+]?\d+)?"
 HEADER_WITHIN = 30  # lines
 
 
@@ -75,23 +77,27 @@ def from_table(path: Path, root: Path, columns: Columns, request: Request) -> Im
     ids = list(lines)
 
     def labels_for(shape: Sequence[int]) -> Labels:
-        # A spreadsheet may show a whole number with decimals, but "1.000" could be a thousand.
-        cells = [re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", entry.label) for entry in entries]
-        numeric = [bool(re.fullmatch(r"-?\d+", cell)) for cell in cells]
-        if 2 * sum(numeric) > len(cells):
-            for entry, cell, whole in zip(entries, cells, numeric, strict=True):
-                if not whole or int(cell) + columns.label_offset < 0:
-                    raise InputError(
-                        f"{path}, line {entry.line}: the label {entry.label!r} is no class index; "
-                        "use whole numbers that start at 0 once --label-offset is added."
-                    )
-            cells = [str(int(cell) + columns.label_offset) for cell in cells]
+        cells = [entry.label for entry in entries]
+        if 2 * sum(bool(re.fullmatch(NUMBER, cell)) for cell in cells) > len(cells):
+            cells = [str(class_index(path, entry, columns.label_offset)) for entry in entries]
         elif columns.label_offset:
             raise InputError(f"The labels in {path} are names; leave --label-offset out.")
         index, names = class_indices(cells, cells, request.model, shape, path, "label")
         return torch.tensor([index[cell] for cell in cells]), names
 
     return from_encoded(root, ids, lambda row: root / ids[row], labels_for, request)
+
+
+def class_index(path: Path, entry: Entry, offset: int) -> int:
+    # A spreadsheet may write 4 as 4.0 or 4.00E+00, but 1.000 could be a thousand.
+    if re.fullmatch(r"[-+]?\d{1,9}([.,]0{1,2}|([.,]\d+)?[eE]\+?0?\d)?", entry.label):
+        number = Decimal(entry.label.replace(",", "."))
+        if number == int(number) and number + offset >= 0:
+            return int(number) + offset
+    raise InputError(
+        f"{path}, line {entry.line}: the label {entry.label!r} is no class index; "
+        "use whole numbers that start at 0 once --label-offset is added."
+    )
 
 
 def read_entries(path: Path, columns: Columns) -> Iterator[Entry]:

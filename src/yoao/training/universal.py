@@ -28,9 +28,9 @@ from yoao.settings import Settings, check_whole
 
 Move = Callable[[Problem, Tensor, float], Tensor]  # from a batch, v and the share done, the next v
 STEPS_INSIDE = "once", "tight", "deepfool", "superdeepfool", "yoao", "yoao-released"
-BATCH = 32
-STEPS = 300  # by default, for the gradient method
-LEARNING_RATE = 0.3  # at first, in budgets for an entry
+BATCH = 16
+EPOCHS, FEWEST_STEPS, MOST_STEPS = 8, 300, 2500  # by default, for the gradient method
+LEARNING_RATE = 0.5  # at first, in budgets for an entry
 SMOOTHING = 1.0
 SOFTNESS = 0.1  # of the loss, as a share of the spread of the logits
 
@@ -99,7 +99,7 @@ class Fitter:
         per_epoch = math.ceil(len(rows) / self.batch)
         self.steps = per_epoch * (design.epochs or 1)
         if design.method == "gradient" and not design.epochs:
-            self.steps = STEPS
+            self.steps = min(max(EPOCHS * per_epoch, FEWEST_STEPS), MOST_STEPS)
         self._clean: dict[int, Tensor] = {}
 
     def fit(self, progressed: Callable[[int], None]) -> Tensor:
@@ -146,8 +146,7 @@ class Fitter:
             scale = SOFTNESS * spread(problem.clean).mean().clamp(min=TINY)
 
             def loss(logits: Tensor, part: slice) -> Tensor:
-                margin = problem.goal[part].margin(logits, scale.expand(len(logits)))
-                return F.softplus(margin / scale)
+                return F.softplus(problem.goal[part].margin(logits) / scale)
 
             points = problem.threat.project(problem.x + v)
             gradient = self.probe.differentiate(points, problem.rows, loss, SMOOTHING * (1 - done))[
