@@ -1,5 +1,7 @@
 """`yoao.evaluate`, against the exact figures of linear models."""
 
+import re
+
 import pytest
 import torch
 from torch import nn
@@ -129,6 +131,17 @@ def test_each_fault_triggers_its_check(wrap, checks, reliable):
 def test_a_search_without_gradients_takes_over_where_they_mislead():
     model, x = toys.linear(), toys.images(24)
     assert yoao.evaluate(lambda u: model(Reversed.apply(u)), x, eps=0.1).robust_accuracy == 0
+
+
+def test_a_randomised_model_gets_the_figure_of_its_mean_and_a_spread():
+    model, x = toys.linear(), toys.images(40)
+    eps = between(toys.exact_distance(model, x, "l2"), 0.5)
+    noisy, y = with_own_generator(model), toys.classes(model, x)
+    report = yoao.evaluate(noisy, x, y, norm="l2", eps=eps, effort=0.1)
+    assert report.robust_accuracy == pytest.approx(0.5, abs=0.026)
+    (message,) = (check.message for check in report.checks if check.name == "Randomness")
+    mean, low, high = map(float, re.findall(r"([\d.]+)%", message))
+    assert 45 <= low <= mean <= high <= 55
 
 
 def test_a_twin_breaks_what_the_models_own_gradients_miss():

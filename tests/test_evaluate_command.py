@@ -82,6 +82,16 @@ def test_reports_are_rebuilt_and_compared_from_the_folders_alone(evaluate, comma
         assert status == 2 and cause in printed
 
 
+def test_the_report_stays_small_with_pictures_that_do_not_compress(evaluate):
+    Path("wide.py").write_text(
+        "import toys\nfrom torch import nn\n"
+        "model = nn.Sequential(nn.AdaptiveAvgPool2d(8), toys.linear(classes=3000))"
+    )
+    np.save("noise.npy", np.random.default_rng(0).integers(0, 256, (13, 224, 224, 3), np.uint8))
+    evaluate("--eps", "8/255", model="wide.py:model", data="noise.npy")
+    assert summary()["fooled"] == 13 and 4e6 < Path("run/report.html").stat().st_size < 8e6
+
+
 def test_a_folder_of_the_first_format_still_opens(command):
     shutil.copytree(Path(__file__).parent / "stored/attack", "old")
     assert command("old", "old", name="report")[0] == 0

@@ -4,6 +4,7 @@ After Carlini et al. 2019, Athalye et al. 2018, Tramèr et al. 2020, Pintor et a
 AutoAttack's flags. probes.py and cascade.py take the measurements.
 """
 
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -167,11 +168,22 @@ def measured_checks(findings: Findings, ids: Sequence[str]) -> list[Check]:
             checks.append(Check(rule.name, "not run", f"Not run: {rule.skipped}.", rule.weight))
         elif rule.applies(key, findings):
             concerned = [ids[place] for place in findings.concerned[key]]
-            message = f"{found} {rule.remedy}"
+            message = f"{found} {rule.remedy}{spread_of_draws(findings) * (key == 'randomised')}"
             checks.append(Check(rule.name, "triggered", message, rule.weight, concerned))
         else:
             checks.append(Check(rule.name, "passed", found, rule.weight))
     return checks
+
+
+def spread_of_draws(findings: Findings) -> str:
+    counts = [n for key, n in findings.counts.items() if key.startswith("right in draw/")]
+    shares = [count / findings["inputs"] for count in counts]
+    if not shares:
+        return ""
+    return (
+        f" On single draws, the accuracy under attack is {statistics.fmean(shares):.1%}, "
+        f"from {min(shares):.1%} to {max(shares):.1%}."
+    )
 
 
 def clean_accuracy_check(

@@ -33,7 +33,7 @@ CURVE_SAMPLE = 64  # the inputs on which the cascade checks `tight`'s curve
 
 @dataclass
 class Breaks:
-    """For each attacked row: its example, the least budget that holds it, and who found it."""
+    """For each attacked row: its best point, the least budget at which that broke it, and how."""
 
     points: Tensor
     budget: Tensor
@@ -89,6 +89,9 @@ class Evaluator(Runner):
             result = verify(pool, attacked, breaks.points, claimed)
         found.record("invalid", attacked[claimed], ~result.success[attacked[claimed]])
         breaks.budget[~result.success[attacked]] = math.inf
+        if self.classifier.randomised:
+            with accounted("checks", pool, found):
+                probes.examine_draws(pool, pool.x.index_copy(0, attacked, breaks.points), found)
         with accounted("8-bit files", pool, found):
             saved, holds = self._as_files(pool, attacked, breaks, result)
 
@@ -170,6 +173,8 @@ class Evaluator(Runner):
             probes.examine_search(cascade, gradients)
         if gradients and not self.classifier.randomised:
             self._shorten_first_steps(cascade, found)
+        unbroken = where(~cascade.broken & breaks.budget[rows].isinf())
+        breaks.points[rows[unbroken]] = cascade.best.point[unbroken]
         broken = where(cascade.broken)
         stages = [cascade.stage[row] for row in broken.tolist()]
         breaks.take(rows[broken], cascade.best.point[broken], eps, stages)

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from yoao.attacks.ascent import budget
 from yoao.core.bypass import name_of
+from yoao.core.classifier import VOTES
 from yoao.core.goals import Goal
 from yoao.core.norms import NORMS, TINY, dot, unit
 from yoao.core.outputs import spread
@@ -161,3 +162,11 @@ def examine_search(cascade: Cascade, gradients: bool) -> None:
     if not problem.probe.classifier.randomised:
         seen = survivors.verdicts.points[survivors.rows]
         findings.record("lost", survivors.rows, survivors.threat.allows(seen))
+
+
+def examine_draws(pool: Problem, points: Tensor, findings: Findings) -> None:
+    """How many of the best points a randomised model gets right, draw by draw."""
+    draws = pool.probe.draws(points.nan_to_num(0, 0, 0), pool.rows, VOTES)
+    right = (draws.argmax(2) == pool.goal.labels) & pool.clean.isfinite().all(1)
+    for draw, count in enumerate(right.sum(1).tolist()):
+        findings.add(f"right in draw/{draw}", count)
