@@ -124,6 +124,15 @@ def test_a_collapse_is_named_and_the_best_weights_are_kept(monkeypatch):
     assert not torch.equal(seen[2]["1.weight"], seen[4]["1.weight"])
 
 
+def test_an_input_that_is_not_finite_is_left_out_and_counted():
+    model, (x, y) = toys.linear(classes=2, shape=(41,)), task(200)
+    x[::10, 3] = torch.nan
+    with pytest.warns(yoao.AttackWarning) as notes:
+        yoao.train(model, x, y, eps=0.1, epochs=3, batch_size=20, learning_rate=0.1)
+    assert "20 inputs could not be read" in str(notes[0].message)
+    assert model[-1].weight.isfinite().all()
+
+
 def test_augmentation_suits_the_data():
     kinds = [augment.choose("auto", shape) for shape in [(3, 32, 32), (1, 28, 28), (41,)]]
     assert kinds == ["shift-flip", "none", "none"]

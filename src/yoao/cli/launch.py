@@ -9,6 +9,7 @@ from typing import Any
 
 from yoao.errors import InputError
 
+STOPPED = "Stopped. The same command goes on from what is stored."
 RESTARTS = 3
 MOST_WORKERS = 256
 Run = Callable[[Any], int | None]
@@ -20,6 +21,8 @@ def attempt(run: Run, options: Any) -> tuple[int, str]:
         return run(options) or 0, ""
     except InputError as error:
         return 2, str(error)
+    except KeyboardInterrupt:
+        return 130, STOPPED
     except OSError as error:
         return 2, f"{error}; check the path, its permissions and the free space, and run it again."
 
@@ -48,7 +51,7 @@ def launch(run: Run, options: Any) -> tuple[int, str]:
     try:
         outcomes = elastic_launch(config, work)(run, options, threads)
     except SignalException as stop:
-        return 128 + stop.sigval, ""
+        return 128 + stop.sigval, STOPPED
     except ChildFailedError as error:
         print(error, file=sys.stderr)
         return 3, f"Workers died {RESTARTS + 1} times; run the command again to go on."

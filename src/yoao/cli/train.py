@@ -15,7 +15,9 @@ from yoao.cli.job import Job, model_settings, started
 from yoao.cli.options import TrainOptions
 from yoao.cli.terminal import say
 from yoao.data.indexed import Indexed
+from yoao.errors import InputError
 from yoao.evaluation.plan import Plan
+from yoao.findings import Findings
 from yoao.progress import progress_bar
 from yoao.report.training import write_training_report
 from yoao.store.run_folder import RunFolder
@@ -47,6 +49,10 @@ def run_train(options: TrainOptions) -> None:
         folder, team = job.folder, job.team
         trainer = Trainer(job.model, Indexed.of(job.data, None), course, team.rank, team.size)
         testing = job.on(options.test) if options.test else job.on_rows(trainer.held_out)
+        if testing.data.labels is None:
+            raise InputError(
+                f"{options.test} has no labels; give class folders, a table or a .npz."
+            )
         if team.leads:
             settings = {
                 "method": course.recipe, "norm": course.threat.norm.name, "eps": course.eps,
@@ -61,7 +67,7 @@ def run_train(options: TrainOptions) -> None:
             evaluate_into(inner, testing, plan, overwrite=False)
             if team.leads:
                 folder.write_table("history.csv", trainer.record.history)
-                folder.finish(summary_of(trainer, inner.summary()))
+                folder.finish(summary_of(job, trainer, inner.summary()))
                 (folder.path / CHECKPOINT).unlink(missing_ok=True)
         if team.leads:
             write_training_report(folder)
@@ -110,8 +116,9 @@ def process_group(job: Job) -> Iterator[None]:
         distributed.destroy_process_group()
 
 
-def summary_of(trainer: Trainer, evaluation: dict[str, Any]) -> dict[str, Any]:
+def summary_of(job: Job, trainer: Trainer, evaluation: dict[str, Any]) -> dict[str, Any]:
     record = trainer.record
+    named = Findings(unreadable=dict(job.data.unreadable)).of_inputs()
     return {
         **{
             key: evaluation[key]
@@ -123,5 +130,5 @@ def summary_of(trainer: Trainer, evaluation: dict[str, Any]) -> dict[str, Any]:
         "best_epoch": record.best_epoch,
         "seconds": record.seconds,
         "history": record.history,
-        "notes": trainer.notes() + evaluation["notes"],
+        "notes": list(dict.fromkeys(trainer.notes() + named + evaluation["notes"])),
     }

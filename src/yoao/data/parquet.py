@@ -18,6 +18,8 @@ from yoao.data.imageset import ImageSet
 from yoao.data.tables import LABEL_COLUMNS, Columns
 from yoao.errors import InputError, brief
 
+CACHED_BYTES = 256 << 20
+
 
 def find_shards(root: Path) -> list[Path]:
     """The files of one split. A folder with several gives its test or validation set."""
@@ -55,7 +57,10 @@ def from_parquet(files: Sequence[Path], columns: Columns, request: Request) -> I
     if not starts[-1]:
         raise InputError(f"{files[0]} has no rows; name a file that holds images.")
 
-    @lru_cache(2)
+    # Training draws rows from all over the files.
+    group_bytes = sum(file.stat().st_size for file in files) // len(groups) + 1
+
+    @lru_cache(max(CACHED_BYTES // group_bytes, 2))
     def cells(place: int) -> Any:
         with parquet.ParquetFile(groups[place][0]) as file:
             return file.read_row_group(groups[place][1], [image])[image]

@@ -90,6 +90,7 @@ class Trainer:
                 f"at least {2 * size} must be left in each."
             )
         self.training, self.held_out = random_split(data.count, held, seed)
+        self.unreadable: set[int] = set()
         self.steps_per_epoch = max(len(self.training) // course.batch_size, 1)
 
         clean = self.measure(attack=False)[0]
@@ -100,7 +101,7 @@ class Trainer:
         schedule = Schedule(steps, course.batch_size, rate, course.weight_decay, seed)
         self.loop = Loop(model, len(self.training), schedule, muon=not tuning)
         self.loss: nn.Module = RecipeLoss(self.classifier, course)
-        first = self._read(self.held_out[:1]).inputs
+        first = self._read(self.held_out[: course.batch_size]).inputs
         self.augment = augment.choose(course.augment, first.shape[1:])
         self.classifier.channels_last &= memory_order(model, first) == torch.channels_last
         self.half = course.threat.precision == "auto" and has_fast_bfloat16(self.device)
@@ -130,7 +131,8 @@ class Trainer:
     def notes(self) -> list[str]:
         robust = [epoch["robust_accuracy"] for epoch in self.record.history]
         fallen = (n for n in range(1, len(robust)) if max(robust[:n]) - robust[n] > COLLAPSE)
-        return [
+        left_out = f"{len(self.unreadable)} inputs could not be read, and were left out."
+        return [left_out] * bool(self.unreadable) + [
             f"Robust accuracy collapsed to {robust[n]:.1%} in epoch {n + 1} (catastrophic "
             f"overfitting). The weights of epoch {self.record.best_epoch} were kept; try the "
             "recipe pgd, or a smaller budget."
@@ -200,6 +202,9 @@ class Trainer:
             self.device, torch.promote_types(samples.inputs.dtype, torch.float32)
         )
         readable = inputs.flatten(1).sum(1).isfinite()
+        self.unreadable.update(
+            row for row, ok in zip(rows, readable.tolist(), strict=True) if not ok
+        )
         if not readable.any():
             raise InputError("A whole batch cannot be read, or is not finite; check the data.")
         inputs, labels = inputs[readable], samples.labels.to(self.device)[readable]

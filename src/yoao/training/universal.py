@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from yoao.attacks import Method, free
 from yoao.core.classifier import Classifier, Model
@@ -25,14 +24,14 @@ from yoao.errors import InputError
 from yoao.posing import check_classes, make_threat, pose
 from yoao.runner import Runner, attackable
 from yoao.settings import Settings, check_whole
+from yoao.training import augment
 
 Move = Callable[[Problem, Tensor, float], Tensor]  # from a batch, v and the share done, the next v
 STEPS_INSIDE = "once", "tight", "deepfool", "superdeepfool", "yoao", "yoao-released"
 BATCH = 16
 EPOCHS, FEWEST_STEPS, MOST_STEPS = 8, 300, 2500  # by default, for the gradient method
-LEARNING_RATE = 0.5  # at first, in budgets for an entry
 SMOOTHING = 1.0
-SOFTNESS = 0.1  # of the loss, as a share of the spread of the logits
+CAP, USUAL_SPREAD = 9, 25  # the loss's cap, on logits scaled to that spread
 
 
 @dataclass(frozen=True)
@@ -135,27 +134,28 @@ class Fitter:
         return self.settings.eps or 0.0
 
     def _descent(self, v: Tensor) -> Move:
-        """Adam on the batch's mean loss, after Shafahi et al. 2020.
+        """Adam on the batch's mean cross-entropy, after Shafahi et al. 2020.
 
-        The loss of a fooled input fades, so that the others steer v.
+        The loss is capped, so that the inputs not yet fooled steer v. Adam moves a copy of v that
+        may pass the budget at first, so that one batch cannot turn an entry that many agree on.
         """
-        adam = torch.optim.Adam([v], betas=(0.8, 0.99), eps=1e-20)
-        entry = self.eps if isinstance(self.settings.norm, Linf) else self.eps / math.sqrt(len(v))
+        norm, latent = self.settings.norm, v.clone()
+        adam = torch.optim.Adam([latent], betas=(0.8, 0.99), eps=1e-20)
+        entry = self.eps if isinstance(norm, Linf) else self.eps / math.sqrt(len(v))
+        kind = augment.choose("auto", self.probe.shape)
 
         def move(problem: Problem, v: Tensor, done: float) -> Tensor:
-            scale = SOFTNESS * spread(problem.clean).mean().clamp(min=TINY)
+            scale = spread(problem.clean).mean().clamp(min=TINY) / USUAL_SPREAD
 
             def loss(logits: Tensor, part: slice) -> Tensor:
-                return F.softplus(problem.goal[part].margin(logits) / scale)
+                return -problem.goal[part].cross_entropy(logits / scale).clamp(max=CAP)
 
-            points = problem.threat.project(problem.x + v)
-            gradient = self.probe.differentiate(points, problem.rows, loss, SMOOTHING * (1 - done))[
-                1
-            ]
-            v.grad = gradient.mean(0)
-            adam.param_groups[0]["lr"] = LEARNING_RATE * entry * (1 - done)
+            x = augment.augmented(problem.x.view(-1, *self.probe.shape), kind).flatten(1)
+            points = problem.threat.project(x + v)
+            latent.grad = self.probe.differentiate(points, problem.rows, loss, SMOOTHING)[1].mean(0)
+            adam.param_groups[0]["lr"] = entry * (1 - done)
             adam.step()
-            return v
+            return latent.copy_(norm.shrink(latent, self.eps * (2 - done)))
 
         return move
 
