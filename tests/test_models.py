@@ -125,6 +125,23 @@ def test_a_hugging_face_folder_comes_with_its_preprocessing(processor):
         yoao.load_model("hf:saved")
 
 
+def test_a_hugging_face_model_takes_the_weights_that_transformers_saves():
+    import transformers
+
+    config = transformers.ViTConfig(
+        hidden_size=8, num_hidden_layers=1, num_attention_heads=1, intermediate_size=8
+    )
+    transformers.ViTForImageClassification(config).save_pretrained("base")
+    transformers.ViTImageProcessor().save_pretrained("base")
+    config.num_labels = 3
+    tuned = transformers.ViTForImageClassification(config)
+    tuned.save_pretrained("tuned")
+    torch.save(prefixed("model.", tuned), "tuned.ckpt")
+    for file in "tuned/model.safetensors", "tuned.ckpt":
+        loaded = yoao.load_model("hf:base", file).network
+        torch.testing.assert_close(loaded.state_dict(), tuned.state_dict())
+
+
 @pytest.mark.real
 @pytest.mark.parametrize("name", ["microsoft/resnet-50", "google/vit-base-patch16-224"])
 def test_a_hub_model_gets_real_photos_right_and_is_fooled(name):

@@ -10,8 +10,8 @@ from torchvision.transforms.functional import to_tensor
 
 import toys
 import yoao
-from runs import rows, summary
-from yoao.training.universal import STEPS_INSIDE
+from runs import results, rows, summary
+from yoao.training.universal import STEPS_INSIDE, Fitter
 
 
 @pytest.mark.parametrize("norm", ["linf", "l2"])
@@ -43,6 +43,22 @@ def test_a_target(method):
     fitted = yoao.universal(model, x, eps=0.1, targets=3, method=method)
     assert fitted.fooling_rate > 0.8 and fitted.count < 40
     assert (toys.classes(model, fitted.apply(x)) == 3).float().mean() > 0.8
+
+
+def test_a_stopped_fit_goes_on_to_the_same_perturbation(command, monkeypatch):
+    batch, steps = Fitter._batch, []
+
+    def interrupted(self):
+        steps.append(self.done)
+        if len(steps) == 250:
+            raise KeyboardInterrupt
+        return batch(self)
+
+    command("--eps", "0.2", "--norm", "l2", name="universal", out="whole")
+    monkeypatch.setattr(Fitter, "_batch", interrupted)
+    statuses = [command("--eps", "0.2", "--norm", "l2", name="universal")[0] for _ in range(2)]
+    assert statuses == [130, 0] and steps[250] == 200
+    assert results("run") == results("whole")
 
 
 def test_the_command_saves_what_it_scored_and_applies_it_elsewhere(command):

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from safetensors.torch import load_file
 from torch import distributed
 
 from yoao.cli import values
@@ -21,8 +20,9 @@ from yoao.findings import Findings
 from yoao.progress import progress_bar
 from yoao.report.training import write_training_report
 from yoao.store.run_folder import RunFolder
+from yoao.store.tensors import read_tensors, write_tensors
 from yoao.team import Workers
-from yoao.training.checkpoints import restore_checkpoint, save_checkpoint, write_tensors
+from yoao.training.checkpoints import restore_checkpoint, save_checkpoint
 from yoao.training.course import Course
 from yoao.training.trainer import Trainer
 
@@ -100,7 +100,7 @@ def train(job: Job, trainer: Trainer) -> None:
 
         trainer.run(progressed)
     team.meet()
-    trainer.model.load_state_dict(load_file(folder.path / WEIGHTS))
+    trainer.model.load_state_dict(read_tensors(folder.path / WEIGHTS)[0])
 
 
 @contextmanager

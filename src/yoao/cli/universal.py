@@ -28,9 +28,11 @@ from yoao.runner import Runner
 from yoao.store.files import replacing, write_whole
 from yoao.store.identity import tensor_digest
 from yoao.store.run_folder import RunFolder
+from yoao.store.tensors import read_tensors, write_tensors
 from yoao.training.universal import Design, Fitter, applying, fooling_rate, split
 
-FILE = "perturbation.npy"
+FILE, CHECKPOINT = "perturbation.npy", "checkpoint.safetensors"
+STEPS_BETWEEN_CHECKPOINTS = 100
 
 
 def run_universal(options: UniversalOptions) -> None:
@@ -85,10 +87,10 @@ def fit_and_score(
             runner.try_one()
         elif folder.resumed and (folder.path / FILE).exists():
             return
-        with progress_bar("Fitting", fitter.steps, given is None and options.progress) as advance:
-            found = fitter.fit(advance) if given is None else given
+        found = fit(fitter, folder, options.progress) if given is None else given
         folder.begin()
         save_perturbation(folder, found)
+        (folder.path / CHECKPOINT).unlink(missing_ok=True)
 
     def prepare() -> None:
         job.team.share(fit_and_save)
@@ -116,6 +118,20 @@ def fit_and_score(
         }
 
     PoolRun(scored, runner, folder).complete(manifest, options.overwrite, figures, prepare)
+
+
+def fit(fitter: Fitter, folder: RunFolder, progress: bool | None) -> Tensor:
+    if folder.resumed and (folder.path / CHECKPOINT).exists():
+        fitter.restore(read_tensors(folder.path / CHECKPOINT)[0])
+    with progress_bar("Fitting", fitter.steps, progress, fitter.done) as advance:
+
+        def progressed(count: int) -> None:
+            advance(count)
+            if not fitter.done % STEPS_BETWEEN_CHECKPOINTS:
+                folder.begin()
+                write_tensors(folder.path / CHECKPOINT, fitter.state())
+
+        return fitter.fit(progressed)
 
 
 def save_perturbation(folder: RunFolder, v: Tensor) -> None:

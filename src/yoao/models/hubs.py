@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from yoao.errors import InputError, brief
 from yoao.models.pretrained import Preprocessing, Pretrained
-from yoao.models.weights import Weights
+from yoao.models.weights import Renewal, Weights
 
 
 @contextmanager
@@ -134,17 +134,19 @@ def from_hugging_face(name: str, checkpoint: Weights | None) -> Pretrained:
             config.num_labels = count or config.num_labels
             return AutoModelForImageClassification.from_config(config, trust_remote_code=False)
 
-        if checkpoint:
+        if isinstance(checkpoint, Renewal):
             network = checkpoint.fitted(build)
-        else:
-            network, loading = AutoModelForImageClassification.from_pretrained(
-                name, trust_remote_code=False, output_loading_info=True
+        elif checkpoint:
+            # Only transformers knows the older names under which it saves a model's weights.
+            blank = build(None)
+            head = list(blank.state_dict())[-1]
+            tensors = checkpoint.under(checkpoint.prefix_of([head]))
+            config.num_labels = len(tensors[head])
+            network = complete(
+                type(blank), None, checkpoint.path, config=config, state_dict=tensors
             )
-            # transformers would fill these with random numbers.
-            if missing := [key for key in loading["missing_keys"] if "num_batches" not in key]:
-                raise InputError(
-                    f"hf:{name} has no trained {min(missing)}; choose an image classifier."
-                )
+        else:
+            network = complete(AutoModelForImageClassification, name, f"hf:{name}")
     names = [config.id2label[index].split(",")[0] for index in range(config.num_labels)]
     unnamed = names[0] == "LABEL_0"
     statistics, reversed_channels, resize = taken_apart(processor)
@@ -156,6 +158,21 @@ def from_hugging_face(name: str, checkpoint: Weights | None) -> Pretrained:
     )  # fmt: skip
     model.reversed_channels = reversed_channels
     return model
+
+
+def complete(kind: Any, name: str | None, title: object, **options: Any) -> nn.Module:
+    """transformers would fill any missing weights with random numbers."""
+    network, loading = kind.from_pretrained(
+        name, trust_remote_code=False, output_loading_info=True, **options
+    )
+    if missing := [key for key in loading["missing_keys"] if "num_batches" not in key]:
+        raise InputError(f"{title} has no trained {min(missing)}; choose a whole image classifier.")
+    if name is None and loading["unexpected_keys"]:
+        raise InputError(
+            f"{title} has a {min(loading['unexpected_keys'])}, which the model lacks; "
+            "check the architecture."
+        )
+    return network
 
 
 def taken_apart(

@@ -53,6 +53,9 @@ class Checkpoint:
         needed = [name for name in own if not name.endswith("num_batches_tracked")]
         if not needed:
             raise InputError(f"The model has no weights that {self.path} could replace.")
+        return {own.get(name, name): v for name, v in self.under(self.prefix_of(needed)).items()}
+
+    def prefix_of(self, needed: list[str]) -> str:
         ends = (name.removesuffix(needed[0]) for name in self.tensors if name.endswith(needed[0]))
         prefixes = [end for end in ends if all(end + name in self.tensors for name in needed)]
         if len(prefixes) > 1 and "" not in prefixes:
@@ -65,9 +68,10 @@ class Checkpoint:
                 f"{self.path} does not fit the model: it has names such as "
                 f"{next(iter(self.tensors))}, and lacks {missing}; check the architecture."
             )
-        prefix = min(prefixes)
-        names = (name.removeprefix(prefix) for name in self.tensors if name.startswith(prefix))
-        return {own.get(name, name): self.tensors[prefix + name] for name in names}
+        return min(prefixes)
+
+    def under(self, prefix: str) -> dict[str, Tensor]:
+        return {n.removeprefix(prefix): v for n, v in self.tensors.items() if n.startswith(prefix)}
 
     def load_into(self, model: Any) -> None:
         if not isinstance(model, nn.Module):

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -14,10 +13,9 @@ from yoao.core.seeds import derived_seed, own_random_numbers
 from yoao.data.imageset import ImageSet
 from yoao.models.pretrained import Pretrained
 from yoao.progress import progress_bar
-from yoao.store.files import write_whole
+from yoao.store.tensors import read_tensors, write_tensors
 from yoao.training.loop import Loop, Schedule, memory_order
 
-FORMAT_VERSION = 1
 IMAGENET_STATISTICS = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 # The authors normalise CIFAR-10 as ImageNet. Their MNIST norms fit plain pixels.
 STATISTICS = {"cifar10": IMAGENET_STATISTICS, "mnist": ((0.0,), (1.0,))}
@@ -86,9 +84,8 @@ def trained(
         if not file.exists():
             with progress_bar(f"Training {design.title}", schedule.steps, show) as advance:
                 train_until(model, data, design.accuracy, schedule, advance)
-            weights = {name: value.contiguous() for name, value in model.state_dict().items()}
-            write_whole(file, save(weights, {"format_version": str(FORMAT_VERSION)}))
-    model.load_state_dict(load_file(file))
+            write_tensors(file, model.state_dict())
+    model.load_state_dict(read_tensors(file)[0])
     return model.eval()
 
 

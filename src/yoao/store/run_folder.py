@@ -27,7 +27,7 @@ CONTENTS = {
     "evaluate": RESULTS,
     "compare": (*RESULTS, "compare.csv", "methods"),
     "train": ("model.safetensors", "checkpoint.safetensors", "history.csv", "evaluation"),
-    "universal": (*RESULTS, "perturbation.npy", "perturbation.png"),
+    "universal": (*RESULTS, "perturbation.npy", "perturbation.png", "checkpoint.safetensors"),
     "reproduce": ("table1.csv", "curves.csv", *(f"figure{number}.png" for number in range(6, 10))),
 }
 TEXT_COLUMNS = "id", "clean_name", "predicted_name", "label_name", "model"

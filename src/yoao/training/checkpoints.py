@@ -1,23 +1,11 @@
 """A trainer's whole state in one safetensors file."""
 
 import json
-from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from safetensors import safe_open
-from safetensors.torch import save
-from torch import Tensor
-
-from yoao.errors import InputError
-from yoao.store.files import write_whole
+from yoao.store.tensors import read_tensors, write_tensors
 from yoao.training.trainer import Record, Trainer
-
-FORMAT_VERSION = 1
-
-
-def write_tensors(path: Path, tensors: Mapping[str, Tensor], **notes: str) -> None:
-    write_whole(path, save(dict(tensors), {"format_version": str(FORMAT_VERSION), **notes}))
 
 
 def save_checkpoint(trainer: Trainer, path: Path) -> None:
@@ -27,20 +15,14 @@ def save_checkpoint(trainer: Trainer, path: Path) -> None:
     for optimizer, _ in trainer.loop.optimizers:
         for place, state in optimizer.state_dict()["state"].items():
             prefix = f"{type(optimizer).__name__}/{place}"
-            tensors |= {f"{prefix}/{name}": v.cpu().contiguous() for name, v in state.items()}
+            tensors |= {f"{prefix}/{name}": value for name, value in state.items()}
     write_tensors(
         path, tensors, record=json.dumps(asdict(trainer.record)), step=str(trainer.loop.done)
     )
 
 
 def restore_checkpoint(trainer: Trainer, path: Path) -> None:
-    with safe_open(path, "pt") as file:
-        notes, tensors = (
-            file.metadata(),
-            {name: file.get_tensor(name) for name in file.offset_keys()},
-        )
-    if int(notes["format_version"]) > FORMAT_VERSION:
-        raise InputError(f"{path} was written by a newer yoao; upgrade to go on from it.")
+    tensors, notes = read_tensors(path)
     trainer.model.load_state_dict({name: tensors[f"last.{name}"] for name in trainer.best})
     trainer.best = {name: tensors[f"best/{place}"] for place, name in enumerate(trainer.best)}
     trainer.record, loop = Record(**json.loads(notes["record"])), trainer.loop

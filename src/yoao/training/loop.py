@@ -39,7 +39,8 @@ class Loop:
     def __init__(
         self, model: nn.Module, count: int, schedule: Schedule, muon: bool = False
     ) -> None:
-        self.model, self.count, self.schedule, self.done = model, count, schedule, 0
+        self.model, self.schedule, self.done = model, schedule, 0
+        self.batches = Batches(count, schedule.batch_size, schedule.seed)
         weights = [weight for weight in model.parameters() if weight.requires_grad]
         layers = [m.weight for m in model.modules() if isinstance(m, nn.Linear | nn.Conv2d)]
         inner = {id(weight) for weight in layers[1:-1] if muon and weight[0].numel() > 9}
@@ -50,7 +51,6 @@ class Loop:
             self.optimizers.append((adam, 1))
         if hidden:
             self.optimizers.append((Muon(hidden, schedule.weight_decay), MUON_RATE))
-        self._order = -1, torch.empty(0)
 
     def advance(self, loss_of: BatchLoss, until: int) -> float:
         """Takes the steps before `until`, and returns their mean loss."""
@@ -58,7 +58,7 @@ class Loop:
         for step in range(self.done, min(until, self.schedule.steps)):
             self.model.zero_grad()
             with torch.enable_grad():
-                loss = loss_of(self._batch(step))
+                loss = loss_of(self.batches[step])
                 loss.backward()
             for optimizer, factor in self.optimizers:
                 optimizer.param_groups[0]["lr"] = factor * self.schedule.rate(step)
@@ -67,13 +67,21 @@ class Loop:
             self.done += 1
         return float(torch.stack(losses).mean())
 
-    def _batch(self, step: int) -> list[int]:
-        size = min(self.schedule.batch_size, self.count)
-        epoch, place = divmod(step, self.count // size)
+
+class Batches:
+    """The places of each step's examples. Every epoch has its own order."""
+
+    def __init__(self, count: int, size: int, seed: int) -> None:
+        self.count, self.size, self.seed = count, min(size, count), seed
+        self.per_epoch = count // self.size
+        self._order = -1, torch.empty(0)
+
+    def __getitem__(self, step: int) -> list[int]:
+        epoch, place = divmod(step, self.per_epoch)
         if epoch != self._order[0]:
-            generator = torch.Generator().manual_seed(derived_seed(self.schedule.seed, epoch))
+            generator = torch.Generator().manual_seed(derived_seed(self.seed, epoch))
             self._order = epoch, torch.randperm(self.count, generator=generator)
-        return self._order[1][place * size : (place + 1) * size].tolist()
+        return self._order[1][place * self.size : (place + 1) * self.size].tolist()
 
 
 def memory_order(model: nn.Module, inputs: Tensor) -> torch.memory_format:

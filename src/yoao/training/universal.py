@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -18,6 +18,7 @@ from yoao.core.outputs import spread
 from yoao.core.probe import Cost, Probe
 from yoao.core.problem import Problem
 from yoao.core.rows import where
+from yoao.core.seeds import derived_seed, reseed
 from yoao.core.threat import Threat
 from yoao.data.indexed import Indexed, random_split
 from yoao.errors import InputError
@@ -25,12 +26,11 @@ from yoao.posing import check_classes, make_threat, pose
 from yoao.runner import Runner, attackable
 from yoao.settings import Settings, check_whole
 from yoao.training import augment
+from yoao.training.loop import Batches
 
-Move = Callable[[Problem, Tensor, float], Tensor]  # from a batch, v and the share done, the next v
 STEPS_INSIDE = "once", "tight", "deepfool", "superdeepfool", "yoao", "yoao-released"
 BATCH = 16
 EPOCHS, FEWEST_STEPS, MOST_STEPS = 8, 300, 2500  # by default, for the gradient method
-SMOOTHING = 1.0
 CAP, USUAL_SPREAD = 9, 25  # the loss's cap, on logits scaled to that spread
 
 
@@ -94,25 +94,39 @@ class Fitter:
         self.classifier = Classifier(model, self.settings.normalize, first.device)
         self.probe = Probe(self.classifier, first.shape[1:], self.settings.batch_size)
         self.threat = self._threat(first)
-        self.batch = BATCH if design.method == "gradient" else 1
-        per_epoch = math.ceil(len(rows) / self.batch)
-        self.steps = per_epoch * (design.epochs or 1)
-        if design.method == "gradient" and not design.epochs:
-            self.steps = min(max(EPOCHS * per_epoch, FEWEST_STEPS), MOST_STEPS)
+        gradient = design.method == "gradient"
+        self.batches = Batches(len(rows), BATCH if gradient else 1, int(self.settings.seed))
+        self.steps = self.batches.per_epoch * (design.epochs or 1)
+        if gradient and not design.epochs:
+            self.steps = min(max(EPOCHS * self.steps, FEWEST_STEPS), MOST_STEPS)
+        self.done, self.v = 0, torch.zeros_like(self.threat.x[0])
+        self._latent = self.v.clone()
+        self._adam = torch.optim.Adam([self._latent], betas=(0.8, 0.99), eps=1e-20)
         self._clean: dict[int, Tensor] = {}
 
     def fit(self, progressed: Callable[[int], None]) -> Tensor:
         settings, x = self.settings, self.threat.x
+        move = self._descent if self.design.method == "gradient" else self._construction
         with self.classifier.borrowed(settings.seed), reusing_freed_memory():
             self.probe.cost = Cost.zero(len(x), x.device)
-            self.probe.prepare(x, self.steps * self.batch, 1, settings.precision == "auto")
-            v = torch.zeros_like(x[0])
-            move = self._descent(v) if self.design.method == "gradient" else self._construction
-            for step, problem in enumerate(self._batches()):
-                if len(problem):
-                    v.copy_(settings.norm.shrink(move(problem, v, step / self.steps), self.eps))
+            count = self.steps * self.batches.size
+            self.probe.prepare(x.nan_to_num(0, 0, 0), count, 1, settings.precision == "auto")
+            while self.done < self.steps:
+                reseed(derived_seed(self.batches.seed, self.done), x.device)
+                if len(problem := self._batch()):
+                    self.v = settings.norm.shrink(move(problem), self.eps)
+                self.done += 1
                 progressed(1)
-        return self.finished(v)
+        return self.finished(self.v)
+
+    def state(self) -> dict[str, Tensor]:
+        own = {"done": torch.tensor(self.done), "v": self.v, "latent": self._latent}
+        return {name: t.cpu().clone() for name, t in (own | self._adam.state[self._latent]).items()}
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        self.done, self.v = int(state.pop("done")), state.pop("v").to(self.v)
+        self._latent.copy_(state.pop("latent"))
+        self._adam.load_state_dict(self._adam.state_dict() | {"state": {0: state} if state else {}})
 
     def noise(self) -> Tensor:
         """What v has to beat: a random perturbation of the same size."""
@@ -133,35 +147,30 @@ class Fitter:
     def eps(self) -> float:
         return self.settings.eps or 0.0
 
-    def _descent(self, v: Tensor) -> Move:
+    def _descent(self, problem: Problem) -> Tensor:
         """Adam on the batch's mean cross-entropy, after Shafahi et al. 2020.
 
         The loss is capped, so that the inputs not yet fooled steer v. Adam moves a copy of v that
         may pass the budget at first, so that one batch cannot turn an entry that many agree on.
         """
-        norm, latent = self.settings.norm, v.clone()
-        adam = torch.optim.Adam([latent], betas=(0.8, 0.99), eps=1e-20)
-        entry = self.eps if isinstance(norm, Linf) else self.eps / math.sqrt(len(v))
-        kind = augment.choose("auto", self.probe.shape)
+        norm, shape, left = self.settings.norm, self.probe.shape, 1 - self.done / self.steps
+        scale = spread(problem.clean).mean().clamp(min=TINY) / USUAL_SPREAD
 
-        def move(problem: Problem, v: Tensor, done: float) -> Tensor:
-            scale = spread(problem.clean).mean().clamp(min=TINY) / USUAL_SPREAD
+        def loss(logits: Tensor, part: slice) -> Tensor:
+            return -problem.goal[part].cross_entropy(logits / scale).clamp(max=CAP)
 
-            def loss(logits: Tensor, part: slice) -> Tensor:
-                return -problem.goal[part].cross_entropy(logits / scale).clamp(max=CAP)
+        x = augment.augmented(problem.x.view(-1, *shape), augment.choose("auto", shape))
+        points = problem.threat.project(x.flatten(1) + self.v)
+        # The end needs the model's own gradient, and the start one that sees further.
+        gradient = self.probe.differentiate(points, problem.rows, loss, min(2 * left, 1))[1]
+        entry = self.eps if isinstance(norm, Linf) else self.eps / math.sqrt(len(self.v))
+        self._latent.grad, self._adam.param_groups[0]["lr"] = gradient.mean(0), entry * left
+        self._adam.step()
+        return self._latent.copy_(norm.shrink(self._latent, self.eps * (1 + left)))
 
-            x = augment.augmented(problem.x.view(-1, *self.probe.shape), kind).flatten(1)
-            points = problem.threat.project(x + v)
-            latent.grad = self.probe.differentiate(points, problem.rows, loss, SMOOTHING)[1].mean(0)
-            adam.param_groups[0]["lr"] = entry * (1 - done)
-            adam.step()
-            return latent.copy_(norm.shrink(latent, self.eps * (2 - done)))
-
-        return move
-
-    def _construction(self, problem: Problem, v: Tensor, done: float) -> Tensor:
+    def _construction(self, problem: Problem) -> Tensor:
         """Moosavi-Dezfooli et al. 2017: where x + v is not yet fooled, add the least r that is."""
-        goal, u = problem.goal, problem.threat.project(problem.x + v)
+        v, goal, u = self.v, problem.goal, problem.threat.project(problem.x + self.v)
         if self.probe.logits(u, problem.rows).argmax(1) != goal.labels and goal.targets is None:
             return v
         inner = Settings.resolve(self.design.method, "l2", None, 10, {})
@@ -178,22 +187,19 @@ class Fitter:
         points = around.project(inner.method.run(here, **inner.options))
         return v + (points - u)[0] if here.confirms(points) else v
 
-    def _batches(self) -> Iterator[Problem]:
-        target, waiting = self.settings.targets, list[int]()
-        for _ in range(self.steps):
-            waiting = waiting or [self.rows[i] for i in torch.randperm(len(self.rows)).tolist()]
-            rows, waiting = waiting[: self.batch], waiting[self.batch :]
-            threat = replace(self._threat(self.data.read(rows).inputs), eps=None, levels=None)
-            problem = Problem.unopened(self.probe, Goal(threat.x[:, 0].long()), threat)
-            if not all(row in self._clean for row in rows):
-                self._clean |= zip(rows, self.probe.logits(threat.x, problem.rows), strict=True)
-            clean = torch.stack([self._clean[row] for row in rows])
-            labels, targets = clean.argmax(1), None
-            if target is not None:
-                targets = torch.full_like(labels, int(torch.as_tensor(target)))
-                check_classes("target", targets, clean.shape[1])
-            problem = replace(problem, goal=Goal(labels, targets), clean=clean)
-            yield problem[where(clean.isfinite().all(1) & threat.x.sum(1).isfinite())]
+    def _batch(self) -> Problem:
+        rows = [self.rows[place] for place in self.batches[self.done]]
+        threat = replace(self._threat(self.data.read(rows).inputs), eps=None, levels=None)
+        problem = Problem.unopened(self.probe, Goal(threat.x[:, 0].long()), threat)
+        if not all(row in self._clean for row in rows):
+            self._clean |= zip(rows, self.probe.logits(threat.x, problem.rows), strict=True)
+        clean = torch.stack([self._clean[row] for row in rows])
+        labels, targets = clean.argmax(1), None
+        if self.settings.targets is not None:
+            targets = torch.full_like(labels, int(torch.as_tensor(self.settings.targets)))
+            check_classes("target", targets, clean.shape[1])
+        problem = replace(problem, goal=Goal(labels, targets), clean=clean)
+        return problem[where(clean.isfinite().all(1) & threat.x.sum(1).isfinite())]
 
     def _threat(self, inputs: Tensor) -> Threat:
         x = inputs.to(self.classifier.device, torch.promote_types(inputs.dtype, torch.float32))

@@ -1,0 +1,32 @@
+"""Weights and checkpoints, as safetensors files that carry a version."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from yoao.errors import InputError, brief
+from yoao.store.files import write_whole
+
+FORMAT_VERSION = 1
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], **notes: str) -> None:
+    plain = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+    write_whole(path, save(plain, {"format_version": str(FORMAT_VERSION), **notes}))
+
+
+def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    try:
+        with safe_open(path, "pt") as file:
+            names, notes = file.keys(), file.metadata()
+            tensors = {name: file.get_tensor(name) for name in names}
+    except SafetensorError as error:
+        raise InputError(
+            f"{path} is damaged ({brief(error)}); delete it, and run again."
+        ) from error
+    if int(notes["format_version"]) > FORMAT_VERSION:
+        raise InputError(f"{path} was written by a newer yoao; upgrade to read it.")
+    return tensors, notes
