@@ -55,12 +55,12 @@ def test_several_budgets_and_the_whole_curve(norm):
 
 
 def test_a_steep_class_with_a_low_score_is_found_with_more_effort():
-    model, x = toys.linear(classes=100), toys.images(12)
+    model, x = toys.linear(classes=20), toys.images(12)
     model[-1].weight.data[-1] *= 60
     model[-1].bias.data[-1] = -1 - (x.flatten(1) @ model[-1].weight.data[-1]).max()
     exact = toys.distances_to_classes(model, x, "l2")
     eps = 1.05 * float(exact[:, -1].min())
-    report = yoao.evaluate(model, x, norm="l2", eps=eps, effort=125)
+    report = yoao.evaluate(model, x, norm="l2", eps=eps, effort=4.5)
     assert torch.equal(report.result.success, exact.amin(1) < eps)
 
 

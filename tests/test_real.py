@@ -15,6 +15,7 @@ import yoao
 import zoo
 from yoao.cli.attack import run_attack
 from yoao.cli.demo import run_demo
+from yoao.cli.options import DemoOptions
 from yoao.cli.options import AttackOptions
 
 pytestmark = pytest.mark.real
@@ -69,7 +70,7 @@ def test_imagenet_photos_from_the_command(tmp_path):
 def test_the_demo_never_overwrites_its_last_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "yoao-demo").mkdir()
-    run_demo(None, overwrite=False)
+    run_demo(DemoOptions())
     assert json.loads((tmp_path / "yoao-demo-2/summary.json").read_text())["fooled"] == 3
     assert "SpaceX" in (tmp_path / "yoao-demo-2/report.html").read_text()
 

@@ -88,22 +88,22 @@ def task(count=1200):
     """One feature is robust and right nine times in ten; forty weak ones are together perfect."""
     generator = torch.Generator().manual_seed(0)
     y = torch.randint(2, (count,), generator=generator)
-    x = 0.5 + 0.04 * (2 * y[:, None] - 1) + 0.02 * torch.randn(count, 41, generator=generator)
-    x[:, 0] = (y ^ (torch.rand(count, generator=generator) < 0.1)).float()
+    x = 0.5 + 0.06 * (2 * y[:, None] - 1) + 0.02 * torch.randn(count, 41, generator=generator)
+    x[:, 0] = 0.2 + 0.6 * (y ^ (torch.rand(count, generator=generator) < 0.1)).float()
     return x, y
 
 
 @pytest.mark.parametrize("recipe", ["standard", "once", "fgsm-rs", "n-fgsm", "pgd"])
 def test_training_finds_the_robust_feature(recipe):
     model, (x, y) = toys.linear(classes=2, shape=(41,)), task()
-    state = torch.get_rng_state()
+    x, state = x - 0.5, torch.get_rng_state()
     done = yoao.train(
-        model, x, y, recipe=recipe, eps=0.1, learning_rate=0.1, batch_size=32, epochs=4
+        model, x, y, recipe=recipe, eps=0.1, bounds=None, learning_rate=0.1, batch_size=32, epochs=4
     )
     weight, logits = model[-1].weight, model(x)
     margin = (logits[:, 1] - logits[:, 0]) * (2 * y - 1)
     exact = float((margin > 0.1 * (weight[0] - weight[1]).abs().sum()).float().mean())
-    assert exact < 0.75 if recipe == "standard" else exact > 0.85
+    assert exact < 0.3 if recipe == "standard" else exact > 0.85
     assert done.evaluation.robust_accuracy == pytest.approx(exact, abs=0.1)
     assert len(done.history) == 4 and len(done.evaluation.result) == 120
     assert torch.equal(torch.get_rng_state(), state) and not model.training
