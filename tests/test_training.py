@@ -177,6 +177,18 @@ def train(command):
     return lambda *extra, **paths: command(*TRAIN, *extra, name="train", data="train.npz", **paths)
 
 
+@pytest.mark.real
+def test_a_very_short_run_does_not_learn_one_answer():
+    import zoo
+
+    torch.manual_seed(0)
+    model = zoo.two_convolutions(1, 1568)
+    assert (
+        yoao.train(model, *zoo.mnist(slice(1500)), eps=0.3, epochs=4).evaluation.clean_accuracy
+        > 0.4
+    )
+
+
 def test_the_command_ends_with_the_evaluation_of_its_weights(train, command):
     assert train("--test", "set.npz")[0] == 0
     command("--eps", "1/255", "--weights", "run/model.safetensors", name="evaluate", out="again")

@@ -31,7 +31,7 @@ from yoao.training.loop import Loop, Schedule, memory_order
 
 FROM_SCRATCH, FINE_TUNING = 4e-3, 3e-4  # the peak learning rates
 RAMP = 0.3  # the share of the steps over which the budget grows from 0
-STEPS_AT_ONCE = 20
+SHORTEST_RAMP, STEPS_AT_ONCE = 40, 20
 COLLAPSE = 0.2  # a fall in robust accuracy that is catastrophic, as in Wong et al. 2020
 
 
@@ -190,7 +190,9 @@ class Trainer:
         samples = self._read([self.training[place] for place in batch[self.rank :: self.size]])
         assert samples.labels is not None
         check_classes("label", samples.labels, self.classes)
-        eps = self.course.eps * min(1, (step + 1) / (RAMP * schedule.steps))
+        # If the budget comes too soon, the network learns to give one answer to everything.
+        ramp = max(RAMP * schedule.steps, min(SHORTEST_RAMP, 0.8 * schedule.steps))
+        eps = self.course.eps * min(1, (step + 1) / ramp)
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.half):
             return self.loss(augment.augmented(samples.inputs, self.augment), samples.labels, eps)
 
