@@ -15,8 +15,7 @@ import yoao
 import zoo
 from yoao.cli.attack import run_attack
 from yoao.cli.demo import run_demo
-from yoao.cli.options import DemoOptions
-from yoao.cli.options import AttackOptions
+from yoao.cli.options import AttackOptions, DemoOptions
 
 pytestmark = pytest.mark.real
 
