@@ -21,7 +21,7 @@ from yoao.core.goals import Goal
 from yoao.core.norms import NORMS, dot
 from yoao.core.probe import Probe
 from yoao.core.problem import Problem
-from yoao.core.samples import Samples
+from yoao.core.samples import Samples, working_dtype
 from yoao.core.threat import Threat
 from yoao.errors import InputError
 from yoao.posing import check_range
@@ -179,7 +179,7 @@ def as_classifier(model: Model, images: Tensor) -> Classifier:
 
 
 def logits_of(model: Model, images: Tensor) -> Tensor:
-    return as_classifier(model, images)(images.to(torch.promote_types(images.dtype, torch.float32)))
+    return as_classifier(model, images)(images.to(working_dtype(images)))
 
 
 def cross_entropy(model: Model, images: Tensor, labels: Tensor) -> Tensor:
@@ -214,9 +214,7 @@ def attacking(
         torch.autocast(kind, dtype, enabled=half, cache_enabled=False),
     ):
         samples = Samples.checked(images, labels)
-        x = samples.inputs.flatten(1).to(
-            torch.promote_types(images.dtype, torch.float32), copy=True
-        )
+        x = samples.inputs.flatten(1).to(working_dtype(images), copy=True)
         check_range(threat := Threat(x, NORMS[norm], eps, bounds))
         probe = Probe(classifier, images.shape[1:], len(x))
         yield Problem.unopened(probe, Goal(labels.clone()), threat)

@@ -17,7 +17,7 @@ from yoao.core.probe import Cost, Probe
 from yoao.core.problem import Problem
 from yoao.core.result import Result
 from yoao.core.rows import where
-from yoao.core.samples import Samples
+from yoao.core.samples import Samples, working_dtype
 from yoao.core.seeds import derived_seed, reseed
 from yoao.core.threat import Threat
 from yoao.core.verify import verify
@@ -158,8 +158,7 @@ class Runner:
 
     def _threat(self, samples: Samples) -> Threat:
         device, shape = self.classifier.device, samples.inputs.shape[1:]
-        # Half precision would swallow small steps.
-        dtype = torch.promote_types(samples.inputs.dtype, torch.float32)
+        dtype = working_dtype(samples.inputs)
         x = samples.inputs.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
         mask = pool_mask(self.settings, shape, samples.places, self.count)
         mask = None if mask is None else mask.to(device, copy=True)

@@ -58,6 +58,11 @@ class Samples:
         )
 
 
+def working_dtype(inputs: Tensor) -> torch.dtype:
+    """At least single precision, since half would swallow small steps."""
+    return torch.promote_types(inputs.dtype, torch.float32)
+
+
 def as_tensor(values: Any, name: str) -> Tensor:
     try:
         return values.detach() if isinstance(values, Tensor) else torch.tensor(values)

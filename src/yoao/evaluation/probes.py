@@ -145,7 +145,7 @@ def examine_search(cascade: Cascade, gradients: bool) -> None:
     problem, findings = cascade.problem, cascade.findings
     cost, rows = problem.probe.cost, where(~cascade.broken)
     if gradients:
-        dead = (cost.zero_gradient & (cost.backwards > 0))[problem.rows]
+        dead = cost.zero_gradient[problem.rows]
         flat = dead & (cascade.best.margin >= problem.goal.margin(problem.clean))
         missing = cost.bad_gradient[problem.rows] | flat | bool(problem.probe.bypass)
         findings.record("bypassed", problem.rows, missing)

@@ -15,7 +15,7 @@ from yoao.core.goals import Goal
 from yoao.core.heap import reusing_freed_memory
 from yoao.core.probe import Probe
 from yoao.core.problem import Problem
-from yoao.core.samples import Samples
+from yoao.core.samples import Samples, working_dtype
 from yoao.core.seeds import derived_seed, own_random_numbers, reseed
 from yoao.core.threat import Threat
 from yoao.core.tuning import has_fast_bfloat16
@@ -200,9 +200,7 @@ class Trainer:
         samples = self.data.read(rows)
         if samples.labels is None:
             raise InputError("Training needs labels; give class folders, a table or an array.")
-        inputs = samples.inputs.to(
-            self.device, torch.promote_types(samples.inputs.dtype, torch.float32)
-        )
+        inputs = samples.inputs.to(self.device, working_dtype(samples.inputs))
         readable = inputs.flatten(1).sum(1).isfinite()
         self.unreadable.update(
             row for row, ok in zip(rows, readable.tolist(), strict=True) if not ok

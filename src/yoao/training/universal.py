@@ -18,6 +18,7 @@ from yoao.core.outputs import spread
 from yoao.core.probe import Cost, Probe
 from yoao.core.problem import Problem
 from yoao.core.rows import where
+from yoao.core.samples import working_dtype
 from yoao.core.seeds import derived_seed, reseed
 from yoao.core.threat import Threat
 from yoao.data.indexed import Indexed, random_split
@@ -202,7 +203,7 @@ class Fitter:
         return problem[where(clean.isfinite().all(1) & threat.x.sum(1).isfinite())]
 
     def _threat(self, inputs: Tensor) -> Threat:
-        x = inputs.to(self.classifier.device, torch.promote_types(inputs.dtype, torch.float32))
+        x = inputs.to(self.classifier.device, working_dtype(inputs))
         return make_threat(x.flatten(1), None, self.settings)
 
 
