@@ -210,13 +210,13 @@ def cifar10(rows):
     return images.permute(0, 3, 1, 2).contiguous() / 255, labels
 
 
-def mnist(rows):
+def mnist(rows, part="t10k"):
     def read(name, header):
         content = gzip.decompress((data_root() / "mnist" / name).read_bytes())
         return np.frombuffer(content, np.uint8, offset=header)
 
-    images = read("t10k-images-idx3-ubyte.gz", 16).reshape(-1, 1, 28, 28)
-    labels = read("t10k-labels-idx1-ubyte.gz", 8)
+    images = read(f"{part}-images-idx3-ubyte.gz", 16).reshape(-1, 1, 28, 28)
+    labels = read(f"{part}-labels-idx1-ubyte.gz", 8)
     return torch.tensor(images[rows]) / 255, torch.tensor(labels[rows]).long()
 
 

@@ -1,4 +1,4 @@
-"""Verified adversarial examples for PyTorch classifiers, from one gradient."""
+"""Verified adversarial examples for PyTorch classifiers and detectors, from one gradient."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -7,17 +7,18 @@ from yoao.errors import AttackWarning, InputError
 
 if TYPE_CHECKING:
     from yoao import losses
-    from yoao.api import attack, evaluate, train, universal
+    from yoao.api import attack, detect, evaluate, train, universal
     from yoao.core.result import Result
     from yoao.data.load import load_data
+    from yoao.detection.result import Detection
     from yoao.evaluation.verdict import Evaluation
     from yoao.models.load import load_model
     from yoao.training.trainer import Training
     from yoao.training.universal import Universal
 
 __all__ = [
-    "AttackWarning", "Evaluation", "InputError", "Result", "Training", "Universal", "attack",
-    "evaluate", "load_data", "load_model", "losses", "train", "universal",
+    "AttackWarning", "Detection", "Evaluation", "InputError", "Result", "Training", "Universal",
+    "attack", "detect", "evaluate", "load_data", "load_model", "losses", "train", "universal",
 ]  # fmt: skip
 
 

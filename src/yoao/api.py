@@ -13,16 +13,24 @@ from yoao.core.classifier import Model, Normalize
 from yoao.core.result import Result
 from yoao.core.seeds import own_random_numbers
 from yoao.data.indexed import Indexed
-from yoao.errors import AttackWarning
+from yoao.data.scenes import are_annotations, scenes_of
+from yoao.detection.aim import Aim, ClassName
+from yoao.detection.goals import GoalName
+from yoao.detection.precision import require_extra
+from yoao.detection.result import Detection
+from yoao.detection.runner import DetectionRunner, detection_settings
+from yoao.errors import AttackWarning, InputError
 from yoao.evaluation.evaluator import Evaluator
 from yoao.evaluation.plan import Plan
 from yoao.evaluation.verdict import Evaluation, judge
 from yoao.findings import Findings
+from yoao.models.detectors import adapted, is_detector
 from yoao.progress import progress_bar
 from yoao.report.summary import share
 from yoao.runner import Outcome, Runner
 from yoao.settings import Levels, Settings
 from yoao.training.course import Course
+from yoao.training.detectors import STEPS_JUDGED, DetectorTrainer
 from yoao.training.trainer import Trainer, Training
 from yoao.training.universal import Design, Fitter, Universal, fooling_rate, split
 
@@ -87,10 +95,13 @@ def attack(
         bounds=bounds, normalize=normalize, mask=mask, precision=precision, batch_size=batch_size,
         seed=seed, cache=cache, cache_gb=cache_gb, substitute=substitute,
     )  # fmt: skip
-    result, findings = collected(Runner(model, images, labels, settings), progress)
-    for note in findings.warnings():
+    runner = Runner(model, images, labels, settings)
+    results: list[Result] = []
+    for note in watched(
+        runner, progress, lambda outcome: results.append(outcome.result)
+    ).warnings():
         warnings.warn(note, AttackWarning, stacklevel=2)
-    return result
+    return Result.joined(results)
 
 
 def evaluate(
@@ -135,19 +146,73 @@ def evaluate(
         seed=seed,
     )  # fmt: skip
     rows: list[dict[str, str]] = []
+    results: list[Result] = []
 
-    def keep_rows(outcome: Outcome) -> None:
+    def keep(outcome: Outcome) -> None:
+        results.append(outcome.result)
         places = range(outcome.samples.start, outcome.samples.places.stop)
         rows.extend(outcome.rows([str(place) for place in places], ()))
 
-    result, findings = collected(Evaluator(model, images, labels, plan), progress, keep_rows)
+    findings = watched(Evaluator(model, images, labels, plan), progress, keep)
     report = Evaluation.of(
-        judge(rows, findings, plan.budgets, expected_accuracy, fail_under), result
+        judge(rows, findings, plan.budgets, expected_accuracy, fail_under), Result.joined(results)
     )
     # The checks tell of the rest.
     for note in [report.verdict] * (not report.reliable) + findings.of_inputs():
         warnings.warn(note, AttackWarning, stacklevel=2)
     return report
+
+
+def detect(
+    model: Any,
+    images: Any,
+    annotations: Any = None,
+    *,
+    goal: GoalName = "untargeted",
+    method: str | None = None,
+    norm: str | None = None,
+    eps: float | str | None = None,
+    steps: int | None = None,
+    classes: ClassName | Sequence[ClassName] | None = None,
+    box: Any = None,
+    targets: ClassName | None = None,
+    mask: Tensor | Sequence[Tensor] | Literal["objects"] | None = None,
+    threshold: float = 0.5,
+    levels: Levels = "auto",
+    seed: int = 0,
+    progress: bool | None = None,
+    **options: Any,
+) -> Detection:
+    """Attack an object detector, confirm each success on its final output, and measure its mAP.
+
+    The arguments that are not listed here are those of `attack`.
+
+    Args:
+        model: A Hugging Face or torchvision detector, or an adapter as in docs/detectors.md.
+        images: A folder, a batch, or a list or Dataset of images of any sizes, in [0, 1].
+        annotations: A COCO file, or for each image a dictionary of `boxes` and `labels`.
+        goal: "untargeted", "vanish", "mislabel" or "fabricate".
+        method: By default "once", or with `eps` "anneal".
+        classes: Attack only objects of these, by index or name. For fabricate, what to make.
+        box: Attack one object: "top", the most confident, or the one at (left, top, right,
+            bottom); one box for all images, or one for each. For fabricate, where.
+        targets: For mislabel, the class to arrive at.
+        mask: Which entries may change: one mask, a list with each image's, or "objects".
+        threshold: The score above which a detection counts.
+
+    Raises:
+        InputError: The model, data or settings cannot be used. The message names the remedy.
+    """
+    require_extra()
+    settings = detection_settings(goal, method, norm, eps, steps, options, levels=levels, seed=seed)
+    detector = adapted(model)
+    data, truth = scenes_of(images, annotations, detector)
+    names = getattr(detector, "class_names", None)
+    aim = Aim.resolve(goal, threshold, classes, targets, box, names, len(data))
+    if isinstance(mask, list | tuple) and len(mask) != len(data):
+        raise InputError(f"There are {len(mask)} masks for {len(data)} images; pass one for each.")
+    masks: Any = mask.__getitem__ if isinstance(mask, list | tuple) else mask
+    return detected(DetectionRunner(detector, data, truth, settings, aim, masks), progress)
 
 
 def train(
@@ -159,7 +224,7 @@ def train(
     norm: str = "linf",
     eps: float | str | None = None,
     epochs: int = 10,
-    batch_size: int = 128,
+    batch_size: int | None = None,
     learning_rate: float | None = None,
     weight_decay: float = 0.01,
     augment: str = "auto",
@@ -178,6 +243,8 @@ def train(
     Args:
         recipe: A name from docs/training.md, which also lists each recipe's own `options`.
         norm: "linf" or "l2".
+        labels: For a detector, its annotations, as `detect` takes them.
+        batch_size: 128 by default, and 8 for a detector.
         learning_rate: The peak. The default is lower for a model that is accurate already.
         augment: "shift-flip", "shift" or "none". "auto" takes the first for colour images.
         held_out: How many inputs to watch, and not to train on: by default a tenth, up to 1,000.
@@ -192,20 +259,30 @@ def train(
         "precision": precision,
         "seed": seed,
     }
+    detects = is_detector(model) or are_annotations(labels)
     course = Course.resolve(
-        recipe, norm, eps, options, threat, epochs=epochs, batch_size=batch_size,
+        recipe, norm, eps, options, threat, detects, epochs=epochs, batch_size=batch_size,
         learning_rate=learning_rate, weight_decay=weight_decay, augment=augment, held_out=held_out,
     )  # fmt: skip
     with torch.inference_mode(False), own_random_numbers(seed, torch.device("cpu")):
-        trainer = Trainer(model, data := Indexed.of(images, labels), course)
+        trainer = (
+            DetectorTrainer(adapted(model), *scenes_of(images, labels, model), course)
+            if detects
+            else Trainer(model, Indexed.of(images, labels), course)
+        )
         with progress_bar("Training", trainer.loop.schedule.steps, progress) as advance:
             trainer.run(advance)
-        held = data.read(trainer.held_out)
+        held = None if detects else trainer.data.read(trainer.held_out)
     for note in trainer.notes():
         warnings.warn(note, AttackWarning, stacklevel=2)
-    report = evaluate(
-        model, held.inputs, held.labels, norm=norm, eps=course.eps, progress=progress, **threat
-    )
+    report: Evaluation | Detection
+    if isinstance(trainer, DetectorTrainer):
+        report = detected(trainer.attack(*trainer.held_out_scenes, STEPS_JUDGED), progress)
+    else:
+        assert held
+        report = evaluate(
+            model, held.inputs, held.labels, norm=norm, eps=course.eps, progress=progress, **threat
+        )
     return Training(trainer.record.history, trainer.record.best_epoch, report)
 
 
@@ -266,18 +343,21 @@ def universal(
     return Universal(v, share(fooled, count), share(by_noise, count), count, bounds)
 
 
-def collected(
-    runner: Runner, progress: bool | None, inspect: Callable[[Outcome], None] | None = None
-) -> tuple[Result, Findings]:
-    results, findings = [], []
+def detected(runner: DetectionRunner, progress: bool | None) -> Detection:
+    outcomes: list[Any] = []
+    for note in watched(runner, progress, outcomes.append).warnings():
+        warnings.warn(note, AttackWarning, stacklevel=3)
+    return Detection.of(outcomes, runner.annotations, runner.scene.aim.threshold)
+
+
+def watched(runner: Runner, progress: bool | None, keep: Callable[[Outcome], None]) -> Findings:
+    findings = []
     with progress_bar(runner.settings.name, runner.count, progress) as advance:
 
-        def collect(outcome: Outcome) -> None:
-            results.append(outcome.result)
+        def receive(outcome: Outcome) -> None:
             findings.append(outcome.findings)
-            if inspect:
-                inspect(outcome)
+            keep(outcome)
             advance(len(outcome.samples))
 
-        runner.run(collect)
-    return Result.joined(results), Findings.joined(findings)
+        runner.run(receive)
+    return Findings.joined(findings)

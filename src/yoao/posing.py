@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -68,13 +69,11 @@ def check_classes(name: str, classes: Tensor | None, count: int) -> None:
         )
 
 
-def pool_mask(
-    settings: Settings, shape: torch.Size, places: slice, count: int | None
-) -> Tensor | None:
+def pool_mask(mask: Any, shape: torch.Size, places: slice, count: int | None) -> Tensor | None:
     """`places` says where this pool's rows stand among all `count` inputs."""
-    if settings.mask is None:
+    if mask is None:
         return None
-    whole = as_tensor(settings.mask, "mask's entries")
+    whole = as_tensor(mask, "mask's entries")
     if not ((whole == 0) | (whole == 1)).all():
         raise InputError("The mask must hold only True and False, or 1 and 0.")
     part = (

@@ -26,6 +26,7 @@ from yoao.data.resampling import ThroughLoader
 from yoao.data.stream import count_inputs, pools
 from yoao.errors import InputError
 from yoao.findings import Findings
+from yoao.models.detectors import is_detector
 from yoao.posing import make_threat, pool_mask, pool_targets, pose
 from yoao.settings import Settings
 from yoao.store.cache import GradientCache
@@ -45,6 +46,8 @@ class Outcome:
     columns: dict[str, list[Any]] = field(default_factory=dict)  # more of results.csv
     saved: Result | None = None  # the examples to save, where they are not `result`'s
     as_png: list[bool] | None = None  # which of those are 8-bit, if only some are
+    saves: tuple[str, ...] = ("fooled",)  # the statuses whose images are saved
+    details: Any = None  # more to keep until the run is finished; it must fit in JSON
 
     def rows(self, ids: Sequence[str], class_names: Sequence[str]) -> list[dict[str, str]]:
         result, samples = self.saved or self.result, self.samples
@@ -57,16 +60,18 @@ class Runner:
 
     def __init__(self, model: Model, data: Any, labels: Any, settings: Settings) -> None:
         self.data, self.labels, self.settings = data, labels, settings
+        if is_detector(model):
+            raise InputError("This model is an object detector; use detect.")
         self.count = count_inputs(data)
         device = data.device if isinstance(data, Tensor) else torch.device("cpu")
         self.classifier = Classifier(model, settings.normalize, device)
-        self.full_size = isinstance(data, ImageSet) and data.loader is not None
-        if self.full_size:
+        self.own_sizes = isinstance(data, ImageSet) and data.own_sizes
+        if self.own_sizes and data.loader:
             self.classifier.resize = ThroughLoader(data.loader, data.bounds)
         self.substitute = None
         if settings.substitute is not None:
             self.substitute = self.classifier.alongside(settings.substitute)
-        self.fixed_pool_size = 1 if self.full_size else None
+        self.fixed_pool_size = 1 if self.own_sizes else None
         self.probe: Probe | None = None
 
     def run(self, receive: Callable[[Outcome], None], starts: Iterable[int] | None = None) -> None:
@@ -137,11 +142,11 @@ class Runner:
             for values in (samples.labels, pool_targets(settings, samples.places, self.count))
         )
         cost = Cost.zero(len(samples), device)
-        if self.probe is None or self.full_size:
+        if self.probe is None or self.own_sizes:
             self.probe = Probe(self.classifier, samples.inputs.shape[1:], settings.batch_size)
             self.probe.substitute = self.substitute
             # Always on the first inputs, so that a resumed run or another worker is set up alike.
-            later = samples.start and not self.full_size
+            later = samples.start and not self.own_sizes
             head = self._threat(self.data.read(slice(SET_UP_ROWS))) if later else threat
             self.probe.cost = Cost.zero(len(head.x), device) if later else cost
             self.set_up(self.probe, head)
@@ -150,17 +155,19 @@ class Runner:
         return pose(self.probe, threat, labels, targets, self.settings)
 
     def set_up(self, probe: Probe, head: Threat) -> None:
-        settings, count = self.settings, 1 if self.full_size else self.count or 100 * len(head.x)
+        settings, count = self.settings, 1 if self.own_sizes else self.count or 100 * len(head.x)
         x = head.x[:SET_UP_ROWS].nan_to_num(0, 0, 0)
         probe.prepare(x, count, settings.method.gradients, settings.precision == "auto")
         if settings.cache is not None:
             probe.cache = self._open_cache(probe, head, Path(settings.cache).expanduser())
 
+    def mask_of(self, samples: Samples) -> Tensor | None:
+        return pool_mask(self.settings.mask, samples.inputs.shape[1:], samples.places, self.count)
+
     def _threat(self, samples: Samples) -> Threat:
-        device, shape = self.classifier.device, samples.inputs.shape[1:]
-        dtype = working_dtype(samples.inputs)
+        device, dtype = self.classifier.device, working_dtype(samples.inputs)
         x = samples.inputs.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
-        mask = pool_mask(self.settings, shape, samples.places, self.count)
+        mask = self.mask_of(samples)
         mask = None if mask is None else mask.to(device, copy=True)
         return make_threat(x.flatten(1), mask, self.settings)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from yoao.attacks.anneal import SMOOTH_LOSS_GRADIENT, anneal
 from yoao.attacks.apgd import apgd
 from yoao.attacks.ascent import LOSS_GRADIENT
 from yoao.attacks.deepfool import deepfool
@@ -47,6 +48,7 @@ LINF = {"linf": 8 / 255}
 METHODS = {
     "once": Method(once, free("l2", "linf"), 1, MARGIN_GRADIENT, confident=True),
     "tight": Method(tight, free("l2", "linf", "l1", "l0"), 8, MARGIN_GRADIENT, confident=True),
+    "anneal": Method(anneal, LINF | {"l2": 1.0}, 3, SMOOTH_LOSS_GRADIENT),
     "yoao": Method(yoao, free("l2"), 9, targeted=False),
     "yoao-released": Method(yoao_released, free("l2"), 1, TOP_LOGIT_GRADIENT, targeted=False),
     "deepfool": Method(deepfool, free("l2", "linf"), 20, confident=True),

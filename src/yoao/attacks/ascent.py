@@ -16,8 +16,9 @@ Move = Callable[[Tensor, Tensor], Tensor]
 
 
 def ascend(
-    problem: Problem, move: Move, steps: int, start: Tensor | None = None, early_stop: bool = False
-) -> Tensor:
+    problem: Problem, move: Move, steps: int, start: Tensor | None = None, early_stop: bool = False,
+    smoothing: float = 0.0,
+) -> Tensor:  # fmt: skip
     """u ← Π(u + move(∇ℓ(u))), from `start` or else from x.
 
     Iterates stay continuous, since steps under half a level would never add up on the grid. To stop
@@ -31,7 +32,8 @@ def ascend(
             assert problem.opening is not None
             gradient = problem.opening
         else:
-            logits, gradient = problem.gradient(problem.threat.project(u) if early_stop else u)
+            point = problem.threat.project(u) if early_stop else u
+            logits, gradient = problem.gradient(point, smoothing=smoothing)
             if early_stop:
                 left = where(~problem.surely_reached(logits))
                 rows, u, gradient = rows[left], u[left], gradient[left]

@@ -37,6 +37,7 @@ def add_command(name: str, fields: type) -> None:
 add_command("attack", options.AttackOptions)
 add_command("evaluate", options.EvaluateOptions)
 add_command("compare", options.CompareOptions)
+add_command("detect", options.DetectOptions)
 add_command("train", options.TrainOptions)
 add_command("universal", options.UniversalOptions)
 add_command("report", options.ReportOptions)

@@ -33,7 +33,7 @@ def run_attack(options: AttackOptions, data_title: str | None = None) -> None:
     settings = settings_for(options.method, options, parse_options(options.options))
     if options.full_size and not settings.levels:
         raise InputError("--full-size goes through an 8-bit loader; leave --levels none out.")
-    with started(options, "attack") as job:
+    with started(options, "attack", Job) as job:
         job.data_title = data_title or job.data_title
         runner, folder = runner_for(job, options, settings), job.folder
         PoolRun(job, runner, folder).complete(lambda: job.manifest_of(runner), options.overwrite)

@@ -31,7 +31,7 @@ ORIGINALS_KEPT = 6  # for the report's pictures
 
 def run_compare(options: CompareOptions) -> None:
     every = all_settings(options)
-    with started(options, "compare") as job:
+    with started(options, "compare", Job) as job:
         runners = [runner_for(job, options, settings) for settings in every]
         judges = {"saved": Classifier(job.model, every[0].normalize, torch.device("cpu"))}
         if options.transfer:

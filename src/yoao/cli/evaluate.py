@@ -22,7 +22,7 @@ def run_evaluate(options: EvaluateOptions) -> int:
         options.norm, options.eps and ",".join(options.eps), options.effort,
         options.expected_accuracy, options.fail_under, **shared_settings(options),
     )  # fmt: skip
-    with started(options, "evaluate") as job:
+    with started(options, "evaluate", Job) as job:
         if options.substitute:
             settings = replace(plan.settings, substitute=job.load(options.substitute))
             plan = replace(plan, settings=settings)

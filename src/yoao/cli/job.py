@@ -1,5 +1,6 @@
 """A command's model and data, and what its run folder says of them."""
 
+import hashlib
 import platform
 import sys
 from collections.abc import Iterator, Sequence
@@ -9,23 +10,30 @@ from dataclasses import replace
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, Self, TypeVar
 
 import torch
+from torch import Tensor
 
 from yoao.cli import values
-from yoao.cli.options import InputOptions, RunOptions, TrainOptions
+from yoao.cli.options import InputOptions, JobOptions, RunOptions, TrainOptions
 from yoao.core.classifier import Classifier, Model
+from yoao.data.coco import Annotations
 from yoao.data.encoded import Request
-from yoao.data.imageset import ImageSet
 from yoao.data.load import load
+from yoao.data.scenes import scenes_of
 from yoao.data.tables import Columns
+from yoao.detection.aim import Aim
+from yoao.detection.scene import Scene
 from yoao.errors import InputError
+from yoao.models.detectors import adapted, is_detector
 from yoao.models.load import load_model, on_device, renew
 from yoao.runner import Runner
 from yoao.store.identity import model_identity, tensor_digest
 from yoao.store.run_folder import RunFolder
 from yoao.team import Team, joined
+
+J = TypeVar("J", bound="Job")
 
 
 def model_settings(options: InputOptions) -> dict[str, Any]:
@@ -46,7 +54,7 @@ def shared_settings(options: RunOptions) -> dict[str, Any]:
 
 
 @contextmanager
-def started(options: InputOptions, command: str) -> Iterator["Job"]:
+def started(options: JobOptions, command: str, kind: type[J]) -> Iterator[J]:
     """Whatever can be refused without the model is refused before it is fetched."""
     folder = RunFolder(options.out.expanduser())
     with joined() as team, ExitStack() as stack:
@@ -58,11 +66,11 @@ def started(options: InputOptions, command: str) -> Iterator["Job"]:
                         f"{path} is part of the run in {options.out}; choose a new --out."
                     )
             stack.enter_context(folder.locked())
-        yield Job(options, command, folder, team)
+        yield kind(options, command, folder, team)
 
 
 class Job:
-    def __init__(self, options: InputOptions, command: str, folder: RunFolder, team: Team) -> None:
+    def __init__(self, options: Any, command: str, folder: RunFolder, team: Team) -> None:
         self.options, self.command, self.folder, self.team = options, command, folder, team
         self.device = values.parse_device(options.device)
         self.model = self.load(options.model, options.weights)
@@ -71,32 +79,42 @@ class Job:
                 self.model, options.model, options.classes, options.from_scratch, options.seed
             )
             self.model = on_device(renewed, self.device)
-        self.data, self.data_title = (
-            self._read(options.data, options.labels, options.limit),
-            str(options.data),
-        )
+        self.data_title = str(options.data)
+        self._read(options.data, self.label_file, options.limit)
         names = getattr(self.model, "class_names", None) or self.data.class_names or ()
         self.names = [str(name) for name in names]
 
-    def on(self, path: Path) -> "Job":
+    @property
+    def label_file(self) -> Path | None:
+        return self.options.labels
+
+    def on(self, path: Path, labels: Path | None = None) -> Self:
         """The same model on other data, which is read in the same way."""
-        return self._with(self._read(path, None, None), str(path))
+        (other := self._titled(str(path)))._read(path, labels, None)
+        return other
 
-    def on_rows(self, rows: Sequence[int]) -> "Job":
-        return self._with(self.data.subset(rows), f"{len(rows)} held out of {self.data_title}")
+    def on_rows(self, rows: Sequence[int]) -> Self:
+        other = self._titled(f"{len(rows)} held out of {self.data_title}")
+        other.data = self.data.subset(rows)
+        return other
 
-    def _with(self, data: ImageSet, title: str) -> "Job":
+    def _titled(self, title: str) -> Self:
         other = copy(self)
-        other.data, other.data_title = data, title
+        other.data_title = title
         vars(other).pop("data_digest", None)
         return other
 
-    def _read(self, path: Path, labels: Path | None, limit: int | None) -> ImageSet:
+    def _read(self, path: Path, labels: Path | None, limit: int | None) -> None:
         options = self.options
+        if is_detector(self.model):
+            raise InputError(
+                f"{options.model} is an object detector; use yoao detect, or yoao train with "
+                "--annotations."
+            )
         columns = Columns(options.image_column, options.label_column, options.label_offset)
         request = Request(self.model, options.size, limit, getattr(options, "full_size", False))
         data = load(path, labels, columns, request)
-        return replace(data, bounds=values.parse_bounds(options.bounds))
+        self.data = replace(data, bounds=values.parse_bounds(options.bounds))
 
     def load(self, spec: str, weights: Path | None = None) -> Model:
         return on_device(load_model(spec, weights), self.device)
@@ -143,6 +161,44 @@ class Job:
         if runner.substitute:
             manifest["identity"]["substitute"] = self.identify(runner.substitute)
         return manifest
+
+
+class SceneJob(Job):
+    """For a detector."""
+
+    annotations: Annotations | None
+
+    @property
+    def label_file(self) -> Path | None:
+        return self.options.annotations
+
+    def on_rows(self, rows: Sequence[int]) -> Self:
+        other = super().on_rows(rows)
+        other.annotations = self.annotations and self.annotations.subset(rows)
+        return other
+
+    def _read(self, path: Path, labels: Path | None, limit: int | None) -> None:
+        self.model, self.annotation_file = adapted(self.model), labels
+        self.data, self.annotations = scenes_of(path, labels, self.model, limit)
+
+    def identify(self, classifier: Classifier) -> dict[str, Any]:
+        """Also settles the annotations' labels, for which the detector has to be asked."""
+        scene = Scene(self.model, Aim())
+
+        def answer(x: Tensor) -> Tensor:
+            scene.begin(0)
+            classifier.alongside(scene)(x)
+            return scene.detections(x[0]).scores.sort(descending=True).values[None]
+
+        identity = model_identity(classifier, self.data.shape, (0, 1), answer)
+        self.annotations = self.annotations and self.annotations.labelled_for(*scene.classes)
+        return identity
+
+    def manifest(self, classifier: Classifier, settings: dict[str, Any]) -> dict[str, Any]:
+        manifest, file = super().manifest(classifier, settings), self.annotation_file
+        digest = file and hashlib.sha256(file.expanduser().read_bytes()).hexdigest()
+        manifest["identity"]["annotation file"] = digest
+        return manifest | {"annotations": file and str(file)}
 
 
 def environment(device: torch.device) -> dict[str, Any]:

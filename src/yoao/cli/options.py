@@ -18,6 +18,9 @@ def option(text: str, metavar: str | None = None, panel: str | None = None, name
 Overwrite = Annotated[bool, option("Replace an earlier run in --out.", name="--overwrite")]
 Workers = Annotated[int, option("Processes, such as one for each GPU.", "N", ENGINE)]
 Test = Annotated[Path | None, option("Score on this, not on a part of --data.", "PATH")]
+AnnotationFile = Annotated[
+    Path | None, option("A detector's objects, as COCO JSON.", "FILE", LABELS)
+]
 Levels = Annotated[str, option("256 is the 8-bit grid; none is continuous.", "256|none", ATTACK)]
 
 
@@ -31,12 +34,15 @@ class FolderOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class InputOptions(FolderOptions):
+class JobOptions(FolderOptions):
     model: Annotated[str, option("timm:NAME, hf:OWNER/NAME, FILE.py:FUNCTION and more.", "SPEC")]
     data: Annotated[Path, option("Images, a label table, an array file, or a name.", "PATH")]
     limit: Annotated[int | None, option("Take only the first N images.", "N")] = None
-
     weights: Annotated[Path | None, option("Load these into the model.", "FILE", MODEL)] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class InputOptions(JobOptions):
     normalize: Annotated[str | None, option("Such as .5,.5,.5:.2,.2,.2", "MEAN:STD", MODEL)] = None
     bounds: Annotated[str, option("Black and white; 0,1 by default.", "LOW,HIGH", MODEL)] = "0,1"
     size: Annotated[int | None, option("Resize and crop to N x N.", "N", MODEL)] = None
@@ -60,16 +66,19 @@ class RunOptions(InputOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class MethodOptions(RunOptions):
+class SearchOptions:
     norm: Annotated[str | None, option("l2, linf, l1 or l0.", "N", ATTACK)] = None
     eps: Annotated[str | None, option("The budget, such as 0.5 or 8/255.", "E", ATTACK)] = None
     steps: Annotated[int | None, option("The most iterations.", "K", ATTACK)] = None
     targets: Annotated[str | None, option("The class to arrive at.", "INDEX|NAME", ATTACK)] = None
-    confidence: Annotated[float | None, option("Its least probability.", "P", ATTACK)] = None
     options: Annotated[
         list[str] | None, option("A method's own option.", "NAME=VALUE", ATTACK, name="--option")
     ] = None
 
+
+@dataclass(frozen=True, kw_only=True)
+class MethodOptions(SearchOptions, RunOptions):
+    confidence: Annotated[float | None, option("Its least probability.", "P", ATTACK)] = None
     cache: Annotated[Path | None, option("Keep first gradients here.", "DIR", ENGINE)] = None
     cache_gb: Annotated[float, option("The cache's size; 2 by default.", "GB", ENGINE)] = 2.0
 
@@ -110,6 +119,29 @@ class EvaluateOptions(RunOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
+class DetectOptions(SearchOptions, JobOptions):
+    """Attack an object detector, and write the examples, its mAP and a report."""
+
+    data: Annotated[Path, option("An image, or a folder of them.", "PATH")]
+    annotations: AnnotationFile = None
+    goal: Annotated[
+        str, option("untargeted (the default), vanish, mislabel or fabricate.", "G")
+    ] = "untargeted"
+    method: Annotated[str | None, option("By default once, or with --eps anneal.", "M")] = None
+    classes: Annotated[
+        list[str] | None, option("Only these, such as person,car.", "A,B", ATTACK)
+    ] = None
+    box: Annotated[
+        str | None, option("One object: top, or its corners.", "top|L,T,R,B", ATTACK)
+    ] = None
+    mask: Annotated[
+        Path | None, option("White where pixels may change.", "IMAGE|DIR|objects", ATTACK)
+    ] = None
+    threshold: Annotated[float, option("The score that counts; 0.5 by default.", "S", ATTACK)] = 0.5
+    workers: Workers = 1
+
+
+@dataclass(frozen=True, kw_only=True)
 class TrainOptions(InputOptions):
     """Train a model to be robust, and evaluate it."""
 
@@ -117,9 +149,13 @@ class TrainOptions(InputOptions):
     norm: Annotated[str, option("linf (the default) or l2.", "N")] = "linf"
     recipe: Annotated[str, option("once (the default), pgd, trades and more.", "R")] = "once"
     test: Test = None
+    annotations: AnnotationFile = None
+    test_annotations: Annotated[Path | None, option("Those of --test.", "FILE", LABELS)] = None
 
     epochs: Annotated[int, option("10 by default.", "N", TRAINING)] = 10
-    batch_size: Annotated[int, option("Over all workers; 128 by default.", "N", TRAINING)] = 128
+    batch_size: Annotated[
+        int | None, option("Over all workers; 128, or 8 for a detector.", "N", TRAINING)
+    ] = None
     learning_rate: Annotated[float | None, option("Its peak.", "X", TRAINING)] = None
     weight_decay: Annotated[float, option("0.01 by default.", "X", TRAINING)] = 0.01
     augment: Annotated[str, option("auto, shift-flip, shift or none.", "KIND", TRAINING)] = "auto"

@@ -96,14 +96,14 @@ class PoolRun:
         start, examples = outcome.samples.start, (outcome.saved or outcome.result).adversarial
         rows = outcome.rows(self.job.data.ids[outcome.samples.places], self.job.names)
         for place, row in enumerate(rows):
-            if row["status"] == "fooled":
+            if row["status"] in outcome.saves:
                 png = outcome.as_png[place] if outcome.as_png else self.png
                 row["image"] = self.images.save("images", start + place, row, examples[place], png)
         before, self._clock = self._clock, time.perf_counter()
         seconds = (self._clock - before) / self.job.team.size
         # After its images, so that a row never names a missing file.
         piece = {"rows": rows, "findings": asdict(outcome.findings), "seconds": seconds}
-        self.folder.store_piece(start, piece)
+        self.folder.store_piece(start, piece | {"details": outcome.details})
 
     def _assemble(self, figures: Callable[[Findings], dict[str, Any]]) -> None:
         folder, parts, seconds = self.folder, [], 0.0

@@ -4,6 +4,7 @@ from yoao.cli.options import ReportOptions
 from yoao.cli.terminal import say
 from yoao.errors import InputError
 from yoao.report.comparison import write_comparison
+from yoao.report.detection import write_detection_report
 from yoao.report.evaluation import write_evaluation_report
 from yoao.report.page import write_attack_report
 from yoao.report.ranking import write_ranking
@@ -16,6 +17,7 @@ WRITERS = {
     "attack": write_attack_report,
     "evaluate": write_evaluation_report,
     "compare": write_comparison,
+    "detect": write_detection_report,
     "train": write_training_report,
     "universal": write_universal_report,
     "reproduce": write_reproduction_report,

@@ -49,7 +49,7 @@ def run_universal(options: UniversalOptions) -> None:
         **model_settings(options),
     )  # fmt: skip
     resolve()  # refuses what it can before the model is fetched
-    with started(options, "universal") as job:
+    with started(options, "universal", Job) as job:
         design = resolve(targets=job.class_index(options.targets))
         fit_and_score(job, options, design, given)
         if job.team.leads:

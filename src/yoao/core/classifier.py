@@ -166,7 +166,8 @@ class Classifier:
             # A copy, since some models normalise their input in place.
             output = self.model(inputs.clone(memory_format=layout))
         except Exception as error:
-            if out_of_memory(error) or self._gives_probabilities is not None:
+            explained = isinstance(error, InputError) or out_of_memory(error)
+            if explained or self._gives_probabilities is not None:
                 raise
             if reorder:  # such as a model that flattens with `view`
                 self.channels_last = False

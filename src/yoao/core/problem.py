@@ -137,11 +137,14 @@ class Problem:
         return self.probe.differentiate(points, self.rows, margin, smoothing)
 
     def gradient(
-        self, points: Tensor, loss: Loss = Goal.cross_entropy, aim: Goal | None = None
-    ) -> tuple[Tensor, Tensor]:
+        self, points: Tensor, loss: Loss = Goal.cross_entropy, aim: Goal | None = None,
+        smoothing: float = 0.0,
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
         """As `margin_gradient`, for a loss that may have another `aim` than the goal."""
         goal = aim or self.goal
-        return self.probe.differentiate(points, self.rows, lambda z, part: loss(goal[part], z))
+        return self.probe.differentiate(
+            points, self.rows, lambda z, part: loss(goal[part], z), smoothing
+        )
 
     def gaps(self, points: Tensor, rivals: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
         """f_k = z_k − z_c for each class k in `rivals` and c in `classes`, and its gradient w_k."""

@@ -13,7 +13,7 @@ def where(condition: Tensor) -> Tensor:
 class Rows:
     """A base for dataclasses whose fields are tensors, or other such records."""
 
-    def __getitem__(self, rows: Tensor) -> Self:
+    def __getitem__(self, rows: Tensor | slice) -> Self:
         return type(self)(*(values[rows] for values in vars(self).values()))
 
     def __setitem__(self, rows: Tensor, other: Self) -> None:

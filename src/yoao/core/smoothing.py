@@ -2,7 +2,9 @@
 
 A ReLU network's exact gradient describes one tiny facet. Over the length of a real perturbation,
 the units near zero switch on and off. Giving each unit a slope that rises gradually through zero
-estimates the average gradient over that length. The forward values do not change.
+estimates the average gradient over that length. Sharp attention hides the tokens that a
+perturbation will bring into view, so its gradient is taken at a higher temperature. The forward
+values do not change.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,6 +15,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from yoao.core.bypass import with_gradient_of
 from yoao.core.norms import TINY
 
 IN_PLACE = {
@@ -53,4 +56,9 @@ class Smoothing(TorchFunctionMode):
             z = args[0]
             if z.requires_grad and z.ndim > 1 and len(z) == self.rows:
                 return RampedRelu.apply(z, self.width, kwargs.get("inplace", IN_PLACE[func]))
+        if func is F.scaled_dot_product_attention and args and args[0].requires_grad:
+            with torch.no_grad():
+                exact = func(*args, **kwargs)
+            temperature = 1 + min(2.5 * self.width, 2)
+            return with_gradient_of(exact, func(args[0] / temperature, *args[1:], **kwargs))
         return func(*args, **kwargs)

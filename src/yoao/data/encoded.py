@@ -24,7 +24,8 @@ class Request:
     model: Any = None
     size: int | None = None
     limit: int | None = None
-    full_size: bool = False
+    full_size: bool = False  # each photo at its own size, with the resize left to the attack
+    unresized: bool = False  # likewise, for a detector, which resizes for itself
 
 
 def from_encoded(
@@ -53,7 +54,10 @@ def from_encoded(
 
     fitting = Fitting.choose(request.model, request.size, first_shape())
     unreadable: dict[str, str] = {}
-    fit = fitting.at_full_size() if request.full_size else fitting
+    if request.full_size and fitting.resize is None:
+        raise InputError("--full-size needs a resize to go through; give the model's --size.")
+    own_sizes = request.full_size or request.unresized
+    fit = fitting.at_own_size if own_sizes else fitting
 
     def read_one(row: int) -> Tensor:
         try:
@@ -75,11 +79,11 @@ def from_encoded(
             return b""
 
     labels, names = labels_for(fitting.shape)
-    description = fitting.description
+    description = "each image at its own size" if request.unresized else fitting.description
     if request.full_size:
         description = f"each photo at its own size, then {description.partition(', unless')[0]}"
     return ImageSet(
         ids[: request.limit], None if labels is None else labels[: request.limit], fitting.shape,
-        read, source, description, names, unreadable,
+        read, source, description, names, unreadable, own_sizes=own_sizes,
         loader=fitting.resize if request.full_size else None,
     )  # fmt: skip

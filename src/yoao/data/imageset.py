@@ -25,7 +25,8 @@ class ImageSet(Dataset[Tensor | tuple[Tensor, int]]):
     class_names: Sequence[str] | None = None
     unreadable: Mapping[str, str] = field(default_factory=dict)  # the cause by id, as they are met
     bounds: tuple[float, float] = (0, 1)  # the values that black and white take
-    # For images that are read at their own size, one at a time: the way to `shape`.
+    own_sizes: bool = False  # The images differ in size, and are read one at a time.
+    # For such images, the way to `shape`, unless the model takes them as they are.
     loader: Callable[[Image], Tensor] | None = None
 
     def __len__(self) -> int:

@@ -87,20 +87,14 @@ class Fitting:
             return cls(tuple(own.shape), own.resize, f"{own.description}, unless already that size")
         return cls((channels, *found[1:]), None, f"no resize: {found[1]} x {found[2]}")
 
-    def at_full_size(self) -> Callable[[Image.Image, str], Tensor]:
+    def at_own_size(self, picture: Image.Image, name: str) -> Tensor:
         """Fits the channels alone."""
-        if self.resize is None:
-            raise InputError("--full-size needs a resize to go through; give the model's --size.")
-
-        def fit(picture: Image.Image, name: str) -> Tensor:
-            if picture.width * picture.height > MOST_PIXELS_AT_FULL_SIZE:
-                raise InputError(
-                    f"{name} has over {MOST_PIXELS_AT_FULL_SIZE:,} pixels, the limit of "
-                    "--full-size; shrink it first."
-                )
-            return channels_first(picture.convert(self.mode))
-
-        return fit
+        if picture.width * picture.height > MOST_PIXELS_AT_FULL_SIZE:
+            raise InputError(
+                f"{name} has over {MOST_PIXELS_AT_FULL_SIZE:,} pixels, the limit for an attack at "
+                "full size; shrink it first."
+            )
+        return channels_first(picture.convert(self.mode))
 
     @property
     def mode(self) -> str:

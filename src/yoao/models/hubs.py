@@ -1,5 +1,6 @@
-"""Published classifiers, each with its own preprocessing and class names."""
+"""Published classifiers and detectors, each with its own preprocessing and class names."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +10,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from yoao.errors import InputError, brief
+from yoao.models.detectors import HuggingFaceDetector
 from yoao.models.pretrained import Preprocessing, Pretrained
 from yoao.models.weights import Renewal, Weights
 
@@ -81,15 +83,16 @@ def from_timm(name: str, checkpoint: Weights | None) -> Pretrained:
     return Pretrained(network, (config["mean"], config["std"]), preprocessing, names, ids)
 
 
-def from_torchvision(name: str, checkpoint: Weights | None) -> Pretrained:
+def from_torchvision(name: str, checkpoint: Weights | None) -> nn.Module:
     """`name` may choose the weights, as in resnet50.IMAGENET1K_V1."""
     from torchvision import models, transforms
 
     architecture, _, tag = name.partition(".")
-    if architecture not in models.list_models(models):
+    detects = architecture in models.list_models(models.detection)
+    if not detects and architecture not in models.list_models(models):
         raise InputError(
-            f"torchvision has no classifier {architecture!r}; "
-            "torchvision.models.list_models(torchvision.models) lists the names."
+            f"torchvision has no classifier or detector {architecture!r}; "
+            "torchvision.models.list_models() lists the names."
         )
     choices = models.get_model_weights(architecture).__members__
     if (weights := choices.get(tag.upper() or "DEFAULT")) is None:
@@ -100,8 +103,9 @@ def from_torchvision(name: str, checkpoint: Weights | None) -> Pretrained:
 
     def build(count: int | None) -> nn.Module:
         nonlocal names
-        names = None if count else names
-        return models.get_model(architecture, num_classes=count or len(weights.meta["categories"]))
+        names, count = None if count else names, count or len(weights.meta["categories"])
+        unfetched = {"weights_backbone": None} if detects else {}
+        return models.get_model(architecture, num_classes=count, **unfetched)
 
     with fetching(f"torchvision:{name}", "download.pytorch.org"):
         network = (
@@ -109,6 +113,9 @@ def from_torchvision(name: str, checkpoint: Weights | None) -> Pretrained:
             if checkpoint
             else models.get_model(architecture, weights=weights)
         )
+    if detects:
+        network.class_names = names
+        return network.eval()
     own = weights.transforms()
     (short,), (side,) = own.resize_size, own.crop_size
     steps = transforms.Resize(short, own.interpolation), transforms.CenterCrop(side)
@@ -120,33 +127,41 @@ def from_torchvision(name: str, checkpoint: Weights | None) -> Pretrained:
     return Pretrained(network, (own.mean, own.std), preprocessing, names, imagenet_ids(names or ()))
 
 
-def from_hugging_face(name: str, checkpoint: Weights | None) -> Pretrained:
+def from_hugging_face(name: str, checkpoint: Weights | None) -> nn.Module:
     """`name` is a repository, or a folder that `save_pretrained` wrote. Its code is never run."""
-    from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageClassification
+    import transformers
+    from transformers import AutoConfig, AutoImageProcessor
 
     with fetching(f"hf:{name}", "huggingface.co"):
         if not Path(name).is_dir():
             reach_hub(name, "config.json")
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
         processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+        detects = any(name.endswith("ForObjectDetection") for name in config.architectures or ())
+        kind = getattr(
+            transformers, f"AutoModelFor{'ObjectDetection' if detects else 'ImageClassification'}"
+        )
 
         def build(count: int | None) -> nn.Module:
             config.num_labels = count or config.num_labels
-            return AutoModelForImageClassification.from_config(config, trust_remote_code=False)
+            return kind.from_config(config, trust_remote_code=False)
 
         if isinstance(checkpoint, Renewal):
             network = checkpoint.fitted(build)
         elif checkpoint:
             # Only transformers knows the older names under which it saves a model's weights.
             blank = build(None)
-            head = list(blank.state_dict())[-1]
+            own = blank.state_dict()
+            head = [name for name in own if not detects or re.search("class|score", name)][-1]
             tensors = checkpoint.under(checkpoint.prefix_of([head]))
-            config.num_labels = len(tensors[head])
+            config.num_labels += len(tensors[head]) - len(own[head])
             network = complete(
                 type(blank), None, checkpoint.path, config=config, state_dict=tensors
             )
         else:
-            network = complete(AutoModelForImageClassification, name, f"hf:{name}")
+            network = complete(kind, name, f"hf:{name}")
+    if detects:
+        return HuggingFaceDetector(network, processor)
     names = [config.id2label[index].split(",")[0] for index in range(config.num_labels)]
     unnamed = names[0] == "LABEL_0"
     statistics, reversed_channels, resize = taken_apart(processor)
@@ -162,11 +177,20 @@ def from_hugging_face(name: str, checkpoint: Weights | None) -> Pretrained:
 
 def complete(kind: Any, name: str | None, title: object, **options: Any) -> nn.Module:
     """transformers would fill any missing weights with random numbers."""
-    network, loading = kind.from_pretrained(
-        name, trust_remote_code=False, output_loading_info=True, **options
-    )
+    from transformers.utils import logging
+
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()  # Its own report on the weights is checked below.
+    try:
+        network, loading = kind.from_pretrained(
+            name, trust_remote_code=False, output_loading_info=True, **options
+        )
+    finally:
+        logging.set_verbosity(verbosity)
     if missing := [key for key in loading["missing_keys"] if "num_batches" not in key]:
-        raise InputError(f"{title} has no trained {min(missing)}; choose a whole image classifier.")
+        raise InputError(
+            f"{title} has no trained {min(missing)}; choose a whole classifier or detector."
+        )
     if name is None and loading["unexpected_keys"]:
         raise InputError(
             f"{title} has a {min(loading['unexpected_keys'])}, which the model lacks; "

@@ -18,7 +18,6 @@ from yoao.core.seeds import own_random_numbers
 from yoao.errors import InputError, brief
 from yoao.models.exported import from_export
 from yoao.models.hubs import from_hugging_face, from_timm, from_torchvision
-from yoao.models.pretrained import Pretrained
 from yoao.models.weights import Checkpoint, Renewal
 
 HUBS = {"timm": from_timm, "hf": from_hugging_face, "torchvision": from_torchvision}
@@ -97,13 +96,12 @@ def on_device(model: Model, device: torch.device) -> Model:
 def renew(model: Model, spec: str, classes: int | None, from_scratch: bool, seed: int) -> Model:
     """For training: the model with a head for other classes, or with no trained weight."""
     hub, _, name = spec.partition(":")
-    if classes is not None and (classes < 2 or not isinstance(model, Pretrained)):
+    if classes is not None and (classes < 2 or hub not in HUBS):
         raise InputError("--classes gives a hub model a new head, of at least 2 classes.")
     with own_random_numbers(seed, torch.device("cpu")):
-        if isinstance(model, Pretrained) and hub in HUBS:
-            return HUBS[hub](
-                name, Renewal(classes, {} if from_scratch else model.network.state_dict())
-            )
+        if hub in HUBS:
+            network: Any = getattr(model, "network", model)
+            return HUBS[hub](name, Renewal(classes, {} if from_scratch else network.state_dict()))
         for module in model.cpu().modules() if isinstance(model, nn.Module) else ():
             if reset := getattr(
                 module, "reset_parameters", getattr(module, "_reset_parameters", None)

@@ -87,9 +87,13 @@ class Checkpoint:
     def fitted(self, build: Callable[[int | None], nn.Module]) -> nn.Module:
         """`build` takes a number of classes, since a fine-tuned head has its own."""
         model = build(None)
-        name, head = list(model.state_dict().items())[-1]
-        if (classes := len(self.named_for(model)[name])) != len(head):
-            model = build(classes)
+        own, saved = model.state_dict(), self.named_for(model)
+        if heads := [
+            name for name in own if name in saved and own[name].shape != saved[name].shape
+        ]:
+            # A detector's head has several outputs for each class.
+            each = len(build(3).state_dict()[heads[-1]].reshape(-1)) / 3
+            model = build(max(round(saved[heads[-1]].numel() / each), 1))
         self.load_into(model)
         return model
 

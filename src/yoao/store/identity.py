@@ -1,7 +1,7 @@
 """Tells whether stored work belongs to this model, data and settings."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -43,13 +43,15 @@ def fixed_input(entries: int, bounds: tuple[float, float] | None) -> Tensor:
 
 
 def model_identity(
-    classifier: Classifier, shape: tuple[int, ...], bounds: tuple[float, float] | None
-) -> dict[str, Any]:
-    weights = weights_digest(classifier.model).hex()
+    classifier: Classifier, shape: tuple[int, ...], bounds: tuple[float, float] | None,
+    answer: Callable[[Tensor], Tensor] | None = None,
+) -> dict[str, Any]:  # fmt: skip
+    """`answer` stands in where the logits say too little."""
     x = fixed_input(torch.Size(shape).numel(), bounds).view(1, *shape).to(classifier.device)
     with classifier.borrowed(seed=0):
-        first, second = (classifier(x)[0, :32].nan_to_num(0, 0, 0) for _ in range(2))
-    return {"weights": weights, "answer": first.tolist() if first.allclose(second) else []}
+        first, second = ((answer or classifier)(x)[0, :32].nan_to_num(0, 0, 0) for _ in range(2))
+    steady = first.shape == second.shape and first.allclose(second)
+    return {"weights": weights_digest(classifier.model).hex(), "answer": first.tolist() * steady}
 
 
 def same_model(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:

@@ -5,6 +5,7 @@ import json
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ CONTENTS = {
     "attack": RESULTS,
     "evaluate": RESULTS,
     "compare": (*RESULTS, "compare.csv", "methods"),
+    "detect": (*RESULTS, "detections.csv"),
     "train": ("model.safetensors", "checkpoint.safetensors", "history.csv", "evaluation"),
     "universal": (*RESULTS, "perturbation.npy", "perturbation.png", "checkpoint.safetensors"),
     "reproduce": ("table1.csv", "curves.csv", *(f"figure{number}.png" for number in range(6, 10))),
@@ -154,14 +156,17 @@ class RunFolder:
             self.store_piece(name, content)
         return self.piece(name)
 
-    def write_table(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
+    def write_table(
+        self, name: str, rows: Iterable[Mapping[str, Any]], header: Iterable[str] = ()
+    ) -> None:
+        """A `header` is needed only where there may be no rows."""
         # A file name need not be valid Unicode.
         text = {"newline": "", "encoding": "utf-8", "errors": "backslashreplace"}
         with replacing(self.path / name, "w", **text) as file:
             writer = csv.writer(file)
-            for number, row in enumerate(rows):
-                if not number:
-                    writer.writerow(row)
+            first = list(islice(rows := iter(rows), 1))
+            writer.writerow(header or first[0])
+            for row in chain(first, rows):
                 writer.writerow(
                     f"'{cell}"
                     if column in TEXT_COLUMNS and cell.startswith(FORMULA_STARTS)

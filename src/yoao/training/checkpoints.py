@@ -23,7 +23,7 @@ def save_checkpoint(trainer: Trainer, path: Path) -> None:
 
 def restore_checkpoint(trainer: Trainer, path: Path) -> None:
     tensors, notes = read_tensors(path)
-    trainer.model.load_state_dict({name: tensors[f"last.{name}"] for name in trainer.best})
+    trainer.network.load_state_dict({name: tensors[f"last.{name}"] for name in trainer.best})
     trainer.best = {name: tensors[f"best/{place}"] for place, name in enumerate(trainer.best)}
     trainer.record, loop = Record(**json.loads(notes["record"])), trainer.loop
     for optimizer, _ in loop.optimizers:

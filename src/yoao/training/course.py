@@ -8,6 +8,8 @@ from yoao.errors import InputError
 from yoao.losses import RECIPES
 from yoao.settings import Settings, check_whole, checked_options
 
+BATCH_SIZE, DETECTOR_BATCH_SIZE = 128, 8
+
 
 @dataclass(frozen=True)
 class Course:
@@ -25,8 +27,10 @@ class Course:
     @classmethod
     def resolve(
         cls, recipe: str, norm: str, eps: float | str | None, options: dict[str, Any],
-        threat: dict[str, Any], **others: Any,
+        threat: dict[str, Any], detects: bool, **others: Any,
     ) -> "Course":  # fmt: skip
+        if others["batch_size"] is None:
+            others["batch_size"] = DETECTOR_BATCH_SIZE if detects else BATCH_SIZE
         if recipe not in RECIPES:
             raise InputError(f"There is no recipe {recipe!r}; choose from {', '.join(RECIPES)}.")
         if eps is None and recipe != "standard":

@@ -20,6 +20,7 @@ from yoao.core.seeds import derived_seed, own_random_numbers, reseed
 from yoao.core.threat import Threat
 from yoao.core.tuning import has_fast_bfloat16
 from yoao.data.indexed import Indexed, random_split
+from yoao.detection.result import Detection
 from yoao.errors import InputError
 from yoao.evaluation.search import climb, noise
 from yoao.evaluation.verdict import Evaluation
@@ -52,7 +53,7 @@ class Training:
 
     history: list[dict[str, float]] = field(repr=False)
     best_epoch: int
-    evaluation: Evaluation
+    evaluation: Evaluation | Detection
 
 
 class RecipeLoss(nn.Module):
@@ -72,6 +73,8 @@ class RecipeLoss(nn.Module):
 
 class Trainer:
     """Among `size` processes, the one with `rank` 0 keeps the record and the best weights."""
+
+    figures = "clean_accuracy", "robust_accuracy"  # the names of what `measure` gives
 
     def __init__(
         self, model: Any, data: Indexed, course: Course, rank: int = 0, size: int = 1
@@ -94,7 +97,7 @@ class Trainer:
         self.steps_per_epoch = max(len(self.training) // course.batch_size, 1)
 
         clean = self.measure(attack=False)[0]
-        tuning = clean > (1 + 1 / self.classes) / 2 or course.new_head
+        tuning = self.is_trained(clean) or course.new_head
         rate = course.learning_rate or (FINE_TUNING if tuning else FROM_SCRATCH)
         self.record, self.best = Record(rate), self.weights()
         steps = course.epochs * self.steps_per_epoch
@@ -106,6 +109,14 @@ class Trainer:
         self.classifier.channels_last &= memory_order(model, first) == torch.channels_last
         self.half = course.threat.precision == "auto" and has_fast_bfloat16(self.device)
 
+    @property
+    def network(self) -> nn.Module:
+        """The module whose weights are stored."""
+        return self.model
+
+    def is_trained(self, clean: float) -> bool:
+        return clean > (1 + 1 / self.classes) / 2
+
     def run(self, progressed: Callable[[int], None]) -> None:
         """`progressed` is told of each few steps. The model ends with its best weights."""
         loop, record = self.loop, self.record
@@ -116,7 +127,7 @@ class Trainer:
                 start, end = time.perf_counter(), self.steps_per_epoch * (len(record.history) + 1)
                 loss = loop.advance(self._loss_of, min(before + STEPS_AT_ONCE, end))
                 if not math.isfinite(loss):
-                    self.model.load_state_dict(self.best)
+                    self.network.load_state_dict(self.best)
                     raise InputError(
                         f"The loss is not finite by step {loop.done}, so the best weights so far "
                         "were put back; lower learning_rate, or look for NaN in the model."
@@ -126,10 +137,10 @@ class Trainer:
                 if loop.done == end:
                     self._end_epoch()
                 progressed(loop.done - before)
-        self.model.load_state_dict(self.best)
+        self.network.load_state_dict(self.best)
 
     def notes(self) -> list[str]:
-        robust = [epoch["robust_accuracy"] for epoch in self.record.history]
+        robust = [epoch[self.figures[1]] for epoch in self.record.history]
         fallen = (n for n in range(1, len(robust)) if max(robust[:n]) - robust[n] > COLLAPSE)
         left_out = f"{len(self.unreadable)} inputs could not be read, and were left out."
         return [left_out] * bool(self.unreadable) + [
@@ -143,7 +154,7 @@ class Trainer:
     def weights(self) -> dict[str, Tensor]:
         return {
             name: value.to("cpu", copy=True, memory_format=torch.contiguous_format)
-            for name, value in self.model.state_dict().items()
+            for name, value in self.network.state_dict().items()
         }
 
     def measure(self, attack: bool) -> tuple[float, float]:
@@ -175,10 +186,10 @@ class Trainer:
         clean, robust = self.measure(attack=True) if self.rank == 0 else (0, 0)
         record.history.append({
             "epoch": len(record.history) + 1, "loss": record.losses / self.steps_per_epoch,
-            "clean_accuracy": clean, "robust_accuracy": robust, "seconds": record.seconds,
+            self.figures[0]: clean, self.figures[1]: robust, "seconds": record.seconds,
         })  # fmt: skip
         record.losses = 0.0
-        key = "clean_accuracy" if self.course.recipe == "standard" else "robust_accuracy"
+        key = self.figures[self.course.recipe != "standard"]
         top = max(epoch[key] for epoch in record.history)
         # Within sampling error the later weights are the better bet, as the rate falls to 0.
         if record.history[-1][key] >= top - math.sqrt(top * (1 - top) / len(self.held_out)):

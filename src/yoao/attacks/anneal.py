@@ -1,0 +1,27 @@
+"""`anneal`: a fixed budget, spent in falling steps along smoothed gradients."""
+
+import torch
+from torch import Tensor
+
+from yoao.attacks.ascent import ascend, budget
+from yoao.attacks.deepfool import smooth_norm
+from yoao.core.goals import Goal
+from yoao.core.norms import unit
+from yoao.core.problem import Opening, Problem
+
+SMOOTH_LOSS_GRADIENT = Opening("cross-entropy", Goal.cross_entropy, smoothing=0.4)
+
+
+def anneal(
+    problem: Problem, *, steps: int = 10, momentum: float = 0.5, early_stop: bool = True
+) -> Tensor:
+    """Steps that fall from ε/2 to ε/8, from x. A run of under five steps takes longer ones."""
+    shares = torch.logspace(-1, -3, steps, base=2)
+    sizes = iter((budget(problem) * shares * (1.25 / shares.sum()).clamp(min=1)).tolist())
+    mean = torch.zeros_like(problem.x)
+
+    def move(rows: Tensor, gradient: Tensor) -> Tensor:
+        mean[rows] = direction = momentum * mean[rows] + unit(gradient)[0]
+        return next(sizes) * smooth_norm(problem).ascent(direction)
+
+    return ascend(problem, move, steps, None, early_stop, SMOOTH_LOSS_GRADIENT.smoothing)

@@ -1,0 +1,115 @@
+"""`yoao detect`: an attack on an object detector, from files to a run folder."""
+
+import hashlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from yoao.cli import values
+from yoao.cli.job import SceneJob, started
+from yoao.cli.options import DetectOptions
+from yoao.cli.pools import PoolRun
+from yoao.cli.terminal import figure_table, show
+from yoao.data.folders import find_images
+from yoao.detection.aim import Aim
+from yoao.detection.precision import require_extra
+from yoao.detection.result import figures_of
+from yoao.detection.runner import DetectionRunner, Mask, detection_settings
+from yoao.errors import InputError
+from yoao.findings import Findings
+from yoao.report.detection import (
+    detection_circumstances,
+    detection_headline,
+    write_detection_report,
+)
+from yoao.store.results import stem
+from yoao.store.run_folder import RunFolder
+
+
+def run_detect(options: DetectOptions) -> None:
+    require_extra()
+    settings = detection_settings(
+        options.goal, options.method, options.norm, options.eps, options.steps,
+        values.parse_options(options.options), levels=256, seed=options.seed,
+    )  # fmt: skip
+    box: Any = options.box
+    box = box if box in (None, "top") else values.numbers(box, "--box", "top or 40,60,200,310")
+    classes = options.classes and [name for part in options.classes for name in part.split(",")]
+    with started(options, "detect", SceneJob) as job:
+        aim = Aim.resolve(
+            options.goal, options.threshold, classes or None, options.targets, box, job.names,
+            len(job.data),
+        )  # fmt: skip
+        mask, files = masks(options.mask, job)
+        runner = DetectionRunner(job.model, job.data, job.annotations, settings, aim, mask)
+        detect_into(job.folder, job, runner, options.overwrite, files)
+        if job.team.leads:
+            print_detection(job.folder, job.folder)
+
+
+def masks(path: Path | None, job: SceneJob) -> tuple[Mask, list[Path]]:
+    """Also gives the files that the masks come from."""
+    if path is None or (str(path) == "objects" and not path.exists()):
+        return None if path is None else "objects", []
+    if not (path := path.expanduser()).is_dir():
+        return values.read_mask(path), [path]
+    known = {stem(name): path / name for name in find_images(path)}
+    if missing := [name for name in job.data.ids if stem(name) not in known]:
+        raise InputError(f"{path} has no mask for {missing[0]}; give each mask its image's name.")
+    files = [known[stem(name)] for name in job.data.ids]
+    return lambda place: values.read_mask(files[place]), files
+
+
+def detect_into(
+    folder: RunFolder,
+    job: SceneJob,
+    runner: DetectionRunner,
+    overwrite: bool,
+    mask_files: list[Path],
+) -> None:
+    aim, run = runner.scene.aim, PoolRun(job, runner, folder)
+
+    def manifest() -> dict[str, Any]:
+        box = aim.box if aim.box is None or isinstance(aim.box, str) else aim.box[0].tolist()
+        own = job.manifest_of(
+            runner, goal=aim.goal, threshold=aim.threshold, classes=aim.classes, box=box,
+            targets=aim.target,
+        )  # fmt: skip
+        digests = b"".join(hashlib.sha256(path.read_bytes()).digest() for path in mask_files)
+        own["identity"]["mask"] = hashlib.sha256(digests).hexdigest()
+        return own | {"command": "detect"}
+
+    def details() -> Iterator[Any]:
+        return (folder.piece(start)["details"] for start in run.starts)
+
+    def figures(findings: Findings) -> dict[str, Any]:
+        folder.write_table("detections.csv", detection_rows(job, details()), DETECTION_COLUMNS)
+        found = figures_of(details(), folder.rows(), job.annotations, aim.threshold)
+        return found | {"no_objects": sum(row["status"] == "no_objects" for row in folder.rows())}
+
+    run.complete(manifest, overwrite, figures)
+    if job.team.leads:
+        write_detection_report(folder)
+
+
+DETECTION_COLUMNS = "id", "stage", "label", "label_name", "score", "left", "top", "right", "bottom"
+
+
+def detection_rows(job: SceneJob, details: Iterator[Any]) -> Iterator[dict[str, str]]:
+    for name, pair in zip(job.data.ids, details, strict=True):
+        for stage, found in zip(("clean", "attacked"), pair or (), strict=False):
+            for box, label, score in zip(
+                found["boxes"], found["labels"], found["scores"], strict=True
+            ):
+                title = job.names[label] if label < len(job.names) else ""
+                numbers = (f"{value:.7g}" for value in (score, *box))
+                yield dict(
+                    zip(DETECTION_COLUMNS, (name, stage, str(label), title, *numbers), strict=True)
+                )
+
+
+def print_detection(run: RunFolder, whole: RunFolder) -> None:
+    """`whole` is the run that `run` is, or is part of."""
+    manifest = run.manifest()
+    table = figure_table(detection_headline(run.summary(), manifest))
+    show(whole, detection_circumstances(manifest), table)

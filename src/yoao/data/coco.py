@@ -1,0 +1,167 @@
+"""Annotations in COCO's format."""
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from yoao.core.objects import Objects
+from yoao.data.classes import look_up
+from yoao.errors import InputError, brief
+
+
+@dataclass(frozen=True)
+class Annotation:
+    """One image's objects. A crowd is a region of many, where detections are not counted."""
+
+    objects: Objects
+    crowd: Tensor
+    size: tuple[int, int] | None = None  # the height and width that the boxes were drawn on
+
+    @classmethod
+    def of(cls, given: Any) -> "Annotation":
+        """From a dictionary in torchvision's convention."""
+        objects = Objects.of(given, "An annotation is", scored=False).to("cpu")
+        crowd = torch.as_tensor(given.get("iscrowd", [0] * len(objects))).cpu().bool()
+        if (objects.boxes[:, 2:] < objects.boxes[:, :2]).any() or crowd.shape != (len(objects),):
+            raise InputError(
+                "An annotation's boxes must be left, top, right and bottom, not width and height, "
+                "with one iscrowd for each if there is any."
+            )
+        return cls(objects, crowd)
+
+    def check_size(self, name: str, shape: Sequence[int]) -> None:
+        if self.size and self.size != tuple(shape[-2:]):
+            raise InputError(
+                f"{name} is {shape[-2]} x {shape[-1]}, but was annotated at {self.size[0]} x "
+                f"{self.size[1]}; use the images as they were annotated, unscaled and unturned."
+            )
+
+
+@dataclass(frozen=True)
+class Annotations:
+    """Of each image. Their labels are the ids of `categories`, if that is set."""
+
+    images: Sequence[Annotation]
+    categories: dict[int, str] | None = None
+    checked: bool = False  # whether the labels are known to be the detector's
+
+    def subset(self, rows: Sequence[int]) -> "Annotations":
+        return replace(self, images=[self.images[row] for row in rows])
+
+    def labelled_for(
+        self, names: Sequence[str] | None, classes: Sequence[int] | None
+    ) -> "Annotations":
+        """With the labels of a detector that has these class `names` and can give `classes`."""
+        if self.checked:
+            return self
+        used = {label for image in self.images for label in image.objects.labels.tolist()}
+        if self.categories is None:
+            if classes is not None and (strangers := used - set(classes)):
+                raise InputError(
+                    f"An annotation has the label {min(strangers)}, but the detector's go from "
+                    f"{classes[0]} to {classes[-1]}; use the detector's own."
+                )
+            return replace(self, checked=True)
+        label_of = labels_of_categories(self.categories, used, names, classes)
+
+        def relabelled(image: Annotation) -> Annotation:
+            labels = [label_of[category] for category in image.objects.labels.tolist()]
+            return replace(
+                image, objects=replace(image.objects, labels=torch.tensor(labels).long())
+            )
+
+        return Annotations([relabelled(image) for image in self.images], checked=True)
+
+
+def labels_of_categories(
+    categories: dict[int, str], used: set[int], names: Sequence[str] | None,
+    classes: Sequence[int] | None,
+) -> dict[int, int]:  # fmt: skip
+    """By name; else by id or by order, whichever fits the detector and all names that match."""
+    matches = {key: look_up([name], names or ()) for key, name in categories.items()}
+    by_name = {key: found[categories[key]] for key, found in matches.items() if found}
+    if used <= by_name.keys():
+        return by_name
+    ids = sorted(categories)
+    by_id = dict(zip(ids, ids, strict=True))
+    ways = [by_id] if classes is None or used <= set(classes) else []
+    if classes is not None and len(classes) - len(ids) in (0, 1):  # The first may be unused.
+        ways.append(dict(zip(ids, classes[-len(ids) :], strict=True)))
+    if names:  # A few may be spelled otherwise, as with motorbike for motorcycle.
+        agreeing = [way for way in ways if by_name.items() <= way.items()]
+        ways = agreeing if 2 * len(by_name) > len(ids) else []
+    elif classes is not None and len(classes) == len(ids) and set(ids) != set(classes):
+        ways = ways[-1:]  # There is room for all the categories only in their order.
+    if ways and all(way == ways[0] for way in ways):
+        return ways[0]
+    stranger = min(used - by_name.keys())
+    raise InputError(
+        f"It is not clear which of the detector's classes the category {stranger} "
+        f"({categories[stranger]}) is; give the model a `class_names` list with "
+        "the annotations' names."
+    )
+
+
+def read_coco(path: Path, ids: Sequence[str]) -> Annotations:
+    """The annotations of the image files `ids`. The file may list other images too."""
+    try:
+        content = json.loads(path.read_bytes())
+        categories = {int(c["id"]): str(c["name"]) for c in content["categories"]}
+        entries = defaultdict(list)
+        for entry in content["annotations"]:
+            entries[str(entry["image_id"])].append(entry)
+        if strangers := entries.keys() - {str(image["id"]) for image in content["images"]}:
+            raise ValueError(f"no image has the id {min(strangers)}")
+        images = records_of(ids, content["images"], path)
+        found = [annotation(image, entries[str(image["id"])], categories) for image in images]
+    except InputError:
+        raise
+    except (ValueError, KeyError, TypeError, RuntimeError) as error:
+        raise InputError(
+            f"{path} is not a file of COCO annotations ({brief(error)}); it needs images, "
+            "categories, and annotations with an image_id, a category_id and a bbox."
+        ) from error
+    return Annotations(found, categories)
+
+
+def records_of(ids: Sequence[str], records: Sequence[Any], path: Path) -> list[Any]:
+    """By path, by file name, or without the suffix, which a saved example has changed."""
+
+    def keys(name: str) -> tuple[str, ...]:
+        whole = PurePosixPath(name.replace("\\", "/"))
+        return str(whole), str(whole.with_suffix("")), whole.name, whole.stem
+
+    known = defaultdict(list)
+    for record in records:
+        for key in enumerate(keys(record["file_name"])):
+            known[key].append(record)
+    found: dict[int, Any] = {}
+    for name in ids:
+        matches = next((known[key] for key in enumerate(keys(name)) if key in known), [])
+        if len(matches) != 1 or id(matches[0]) in found:
+            raise InputError(
+                f"{path} has no single entry of its own for {name}; give the folder of exactly the "
+                "images that it annotates, or a part of them."
+            )
+        found[id(matches[0])] = matches[0]
+    return list(found.values())
+
+
+def annotation(image: Any, entries: Sequence[Any], categories: dict[int, str]) -> Annotation:
+    labels = torch.tensor([int(entry["category_id"]) for entry in entries]).long()
+    if strangers := set(labels.tolist()) - categories.keys():
+        raise ValueError(f"no category has the id {min(strangers)}")
+    boxes = torch.tensor([[float(v) for v in e["bbox"]] for e in entries]).reshape(len(entries), 4)
+    if not (boxes.isfinite().all() and (boxes[:, 2:] >= 0).all()):
+        raise ValueError(f"a bbox of {image['file_name']} is not left, top, width and height")
+    boxes[:, 2:] += boxes[:, :2]
+    crowd = torch.tensor([bool(int(entry.get("iscrowd") or 0)) for entry in entries]).bool()
+    height, width = (int(image.get(side) or 0) for side in ("height", "width"))
+    size = (height, width) if height and width else None
+    return Annotation(Objects(boxes, labels, torch.ones(len(entries))), crowd, size)

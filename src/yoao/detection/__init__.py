@@ -1,0 +1,1 @@
+"""Attacks on object detectors. A detector under a goal is a classifier with two classes."""

@@ -1,0 +1,146 @@
+"""Runs an attack on a detector, an image at a time."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from yoao.attacks.custom import AttackFunction
+from yoao.core.objects import Objects, overlaps
+from yoao.core.probe import Probe
+from yoao.core.problem import Problem
+from yoao.core.rows import where
+from yoao.core.samples import Samples
+from yoao.core.threat import Threat
+from yoao.data.coco import Annotations
+from yoao.data.imageset import ImageSet
+from yoao.detection.aim import Aim
+from yoao.detection.goals import NEAR, SceneGoal
+from yoao.detection.scene import Scene
+from yoao.errors import InputError
+from yoao.posing import pool_mask
+from yoao.runner import Outcome, Runner
+from yoao.settings import Settings
+
+# One mask for all images, "objects" for the chosen objects' boxes, or each image's by its place.
+Mask = Tensor | str | Callable[[int], Any] | None
+
+
+def detection_settings(
+    goal: str, method: str | AttackFunction | None, norm: str | None, eps: float | str | None,
+    steps: int | None, options: dict[str, Any], **others: Any,
+) -> Settings:  # fmt: skip
+    usual = "once" if eps is None else "anneal"
+    settings = Settings.resolve(method or usual, norm, eps, steps, options, **others)
+    # Mean average precision goes on falling after the objects are lost.
+    if goal == "untargeted" and "early_stop" in settings.options and "early_stop" not in options:
+        return replace(settings, options=settings.options | {"early_stop": False})
+    return settings
+
+
+@dataclass
+class SceneOutcome(Outcome):
+    """`details` has the detections, clean and attacked, as lists; None if the image is invalid."""
+
+    saves: tuple[str, ...] = ("fooled", "not_fooled")  # All count towards the precision.
+    cells: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def status(self) -> str:
+        return self.result.status[0].replace("already_wrong", "no_objects")
+
+    def rows(self, ids: Sequence[str], class_names: Sequence[str]) -> list[dict[str, str]]:
+        (row,) = super().rows(ids, ())
+        label, predicted = self.cells.get("label"), self.cells.get("predicted")
+        before, after = (
+            class_names[index] if index is not None and index < len(class_names) else None
+            for index in (label, predicted)
+        )
+        own = {
+            "status": self.status, "label": label, "clean_class": label, "predicted": predicted,
+            "label_name": before, "clean_name": before, "predicted_name": after,
+            **{column: self.cells.get(column) for column in (*SCORES, *COUNTS)},
+        }  # fmt: skip
+        return [row | {column: "" if cell is None else str(cell) for column, cell in own.items()}]
+
+
+SCORES = "clean_confidence", "confidence"
+COUNTS = "objects", "objects_left", "clean_detections", "detections"
+
+
+class DetectionRunner(Runner):
+    def __init__(
+        self, detector: Any, data: ImageSet, annotations: Annotations | None, settings: Settings,
+        aim: Aim, mask: Mask = None,
+    ) -> None:  # fmt: skip
+        if isinstance(mask, str) and (
+            mask != "objects" or (aim.goal == "fabricate" and aim.box is None)
+        ):
+            raise InputError(
+                "The one mask with a name is 'objects', and for fabricate it needs a box."
+            )
+        self.scene, self.annotations, self.mask = Scene(detector, aim), annotations, mask
+        super().__init__(self.scene, data, None, settings)
+
+    def solve(self, samples: Samples) -> SceneOutcome:
+        self.scene.begin(samples.start)
+        outcome = super().solve(samples)
+        done = SceneOutcome(samples, outcome.result, outcome.findings)
+        if done.status != "invalid":
+            assert self.scene.goal
+            before, after = map(
+                self.scene.detections, (samples.inputs[0], done.result.adversarial[0])
+            )
+            done.details = [before.as_lists(), after.as_lists()]
+            done.cells = compared(self.scene.goal, after.to(self.classifier.device))
+        return done
+
+    def pose(self, samples: Samples) -> Problem:
+        pool = super().pose(replace(samples, labels=torch.zeros(1, dtype=torch.long)))
+        if self.annotations and pool.clean.isfinite().all():
+            self.annotations.images[samples.start].check_size(
+                self.data.ids[samples.start], samples.inputs.shape
+            )
+            self.annotations = self.annotations.labelled_for(*self.scene.classes)
+        if not isinstance(self.mask, str):
+            return pool
+        goal = self.scene.goal
+        assert goal
+        mask = inside(goal.chosen.boxes if goal.place is None else goal.place, pool.probe.shape)
+        return pool.within(replace(pool.threat, mask=mask.flatten()[None]))
+
+    def mask_of(self, samples: Samples) -> Tensor | None:
+        mask = self.mask(samples.start) if callable(self.mask) else self.mask
+        shape = samples.inputs.shape[1:]
+        return None if isinstance(mask, str) else pool_mask(mask, shape, samples.places, self.count)
+
+    def set_up(self, probe: Probe, head: Threat) -> None:
+        """No tuned view: frozen batch norm leaves it little to fold, and bfloat16 moves boxes."""
+
+
+def inside(boxes: Tensor, shape: torch.Size) -> Tensor:
+    mask = torch.zeros(shape, dtype=torch.bool, device=boxes.device)
+    for left, top, right, bottom in boxes.clamp(min=0).tolist():
+        mask[:, int(top) : math.ceil(bottom), int(left) : math.ceil(right)] = True
+    return mask
+
+
+def compared(goal: SceneGoal, after: Objects) -> dict[str, Any]:
+    """The counts, and what became of the most confident of the chosen objects."""
+    after = after[where(after.scores > goal.threshold)]
+    cells: dict[str, Any] = {
+        "objects": len(goal.chosen),
+        "objects_left": int(goal.remaining(after).sum()),
+        "clean_detections": len(goal.chosen) + len(goal.spared),
+        "detections": len(after),
+    }
+    if len(goal.chosen):
+        first = goal.chosen[goal.chosen.scores.argmax()[None]]
+        cells |= {"label": int(first.labels), "clean_confidence": f"{float(first.scores):.4f}"}
+        if len(after) and (overlap := overlaps(first.boxes, after.boxes)[0]).max() > NEAR:
+            heir = after[overlap.argmax()]
+            cells |= {"predicted": int(heir.labels), "confidence": f"{float(heir.scores):.4f}"}
+    return cells
