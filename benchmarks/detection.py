@@ -71,7 +71,7 @@ def art_pgd(model, image, target, eps=EPS, steps=10):
     attack = ProjectedGradientDescent(
         estimator, eps=eps, eps_step=eps / 4, max_iter=steps, verbose=False
     )
-    target = {key: target[key].cpu().numpy() for key in ("boxes", "labels")}
+    target = {key: target[key] for key in ("boxes", "labels")}
     return torch.from_numpy(attack.generate(image[None].cpu().numpy(), np.array([target]))[0])
 
 
@@ -117,10 +117,10 @@ def on_coco(device, entrants):
             example, took = timed(lambda: attack(reference, ours, image), device)  # noqa: B023
             assert (example.to(device) - image).abs().max() <= EPS * 1.0001
             found[name][key], seconds[name] = reference.found(example), seconds[name] + took
-    yield "| DETR, Linf 8/255 | mAP | Detections above 0.5 | Seconds per image |"
+    yield "DETR, Linf 8/255", "mAP", "Detections above 0.5", "Seconds per image"
     for name in entrants:
         count = sum(len(confident(one)["scores"]) for one in found[name].values())
-        yield f"| {name} | {coco_map(found[name]):.1%} | {count} | {seconds[name] / len(images):.1f} |"
+        yield name, f"{coco_map(found[name]):.1%}", count, f"{seconds[name] / len(images):.1f}"
 
 
 def within_budget(**options):
@@ -142,12 +142,12 @@ def one_object(device):
     """The most confident object of each image is made to vanish."""
     model = yoao.load_model("hf:facebook/detr-resnet-50").to(device)
     images = list(coco_images(device).values())
-    yield "| DETR, one object | Vanished | Median L2 | F | B |"
+    yield "DETR, one object", "Vanished", "Median L2", "F", "B"
     for method, steps in ("once", 1), ("tight", 8):
         done = yoao.detect(model, images, goal="vanish", box="top", method=method, steps=steps)
         cost = (f"{passes.float().mean():.1f}" for passes in (done.forwards, done.backwards))
         median = statistics.median(done.distance.tolist())
-        yield f"| {method} | {int(done.success.sum())} of {len(done)} | {median:.3g} | {' | '.join(cost)} |"
+        yield method, f"{int(done.success.sum())} of {len(done)}", f"{median:.3g}", *cost
 
 
 def fine_tuning(device, eps=0.1, count=8000, epochs=4):
@@ -156,7 +156,7 @@ def fine_tuning(device, eps=0.1, count=8000, epochs=4):
     images, annotations = scenes.digit_scenes(*zoo.mnist(slice(None)), 200, seed=1)
     torch.manual_seed(0)
     model = scenes.small_fcos().to(device)
-    yield f"| FCOS on digits, Linf {eps} | Clean mAP | Attacked | By ART | Seconds to train |"
+    yield f"FCOS on digits, Linf {eps}", "Clean mAP", "Attacked", "By ART", "Seconds to train"
     for recipe in "standard", "once":
         options = {"recipe": recipe, "eps": eps, "epochs": epochs, "batch_size": 32, "held_out": 50}
         seconds = yoao.train(model, *training, **options).history[-1]["seconds"]
@@ -164,8 +164,9 @@ def fine_tuning(device, eps=0.1, count=8000, epochs=4):
         twin = copy.deepcopy(model)
         pairs = zip(images.to(device), annotations, strict=True)
         theirs = [art_pgd(twin, image, target, eps, 20) for image, target in pairs]
-        by_art = yoao.detect(model, theirs, annotations, method="fgsm", eps=0).map_clean
-        yield f"| {recipe} | {ours.map_clean:.1%} | {ours.map_attacked:.1%} | {by_art:.1%} | {seconds:.0f} |"
+        by_art = yoao.detect(model, theirs, annotations, eps=eps, steps=1).map_clean
+        precisions = (f"{value:.1%}" for value in (ours.map_clean, ours.map_attacked, by_art))
+        yield recipe, *precisions, f"{seconds:.0f}"
 
 
 BENCHMARKS = {

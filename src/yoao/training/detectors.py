@@ -14,6 +14,7 @@ from torch.nn.modules.dropout import _DropoutNd
 from yoao.core.objects import Objects
 from yoao.core.rows import where
 from yoao.core.samples import Samples
+from yoao.core.seeds import own_random_numbers
 from yoao.data.coco import Annotations
 from yoao.data.imageset import ImageSet
 from yoao.data.indexed import Indexed
@@ -45,7 +46,7 @@ class Likelihood(nn.Module):
         if len(padded) != len(self.sizes):  # The attack has halved the batch.
             raise InputError("Memory ran out on a batch of these images; lower batch_size.")
         images = [image[:, :h, :w] for image, (_, h, w) in zip(padded, self.sizes, strict=True)]
-        with self._giving_losses():
+        with self._giving_losses(padded.device):
             losses = self.detector(images, self.targets)
         if not isinstance(losses, Mapping):
             raise InputError(
@@ -56,16 +57,19 @@ class Likelihood(nn.Module):
         return torch.stack([-loss, (-(-loss).expm1()).log()]).expand(len(images), 2)
 
     @contextmanager
-    def _giving_losses(self) -> Iterator[None]:
-        """Detectors do so only in training mode, which must not reach statistics or dropout."""
-        asleep = [] if self.training else list(self.detector.modules())
-        try:
-            for module in asleep:
-                module.training = not isinstance(module, _BatchNorm | _DropoutNd)
+    def _giving_losses(self, device: torch.device) -> Iterator[None]:
+        """Detectors do so only in training mode, which an attack must not bring to statistics or
+        dropout. Its passes all draw the same random numbers, and so the same proposals."""
+        if self.training:
             yield
+            return
+        try:
+            for module in self.detector.modules():
+                module.training = not isinstance(module, _BatchNorm | _DropoutNd)
+            with own_random_numbers(torch.initial_seed(), device):
+                yield
         finally:
-            for module in asleep:
-                module.training = False
+            self.detector.eval()
 
 
 class DetectorTrainer(Trainer):
