@@ -35,6 +35,7 @@ def test(*arguments):
     python("-m", "ruff", "check")
     python("-m", "ruff", "format", "--check")
     python("-m", "mypy")
+    python("-c", "from importlinter.cli import lint_imports_command as lint; lint()", "--no-cache")
     # The tests' models are small, so a process for each core beats threads.
     os.environ["OMP_NUM_THREADS"] = "1"
     python("-m", "pytest", "--numprocesses=auto", "--maxprocesses=8", *arguments)

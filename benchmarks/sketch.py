@@ -1,19 +1,17 @@
 """How fast `yoao` chooses among ImageNet's classes by sketching, and how well it chooses."""
 
-import sys
 from unittest import mock
 
 import torch
 
 import zoo
 from entrants import Ours
-from yoao.attacks import yoao as attack
+from yoao.attacks import yoao as module
 
 
 def chosen_sizes(model, images, labels, exhaustive):
     """‖g_k − g_c‖ of each image's chosen class, and the seconds per image."""
-    module, sizes = sys.modules[attack.__module__], []
-    choose = module.largest_difference
+    sizes, choose = [], module.largest_difference
 
     def watched(*arguments):
         f, w = choose(*arguments)

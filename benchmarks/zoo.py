@@ -12,13 +12,11 @@ from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
-import timm
 import torch
 from PIL import Image
 from safetensors.torch import load_file
 from torch import nn
 from torch.nn import functional as F
-from torchvision import transforms as T
 
 IMAGENET_STATISTICS = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
@@ -189,6 +187,8 @@ def preact_resnet18():
 
 
 def imagenet_model(name):
+    import timm  # Here, so that the small models start quickly.
+
     network = timm.create_model(name, pretrained=True)
     return nn.Sequential(Standardize(*IMAGENET_STATISTICS), network).eval()
 
@@ -221,6 +221,8 @@ def mnist(rows, part="t10k"):
 
 
 def imagenet(rows):
+    from torchvision import transforms as T
+
     with (data_root() / "imagenet_classes.csv").open() as file:
         index = {row["wnid"]: int(row["index"]) for row in csv.DictReader(file)}
     files = sorted((data_root() / "imagenet").glob("*/*.JPEG"))[rows]

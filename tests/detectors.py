@@ -39,7 +39,7 @@ class Quarters(nn.Module):
 
 
 def scene(objects, height=8, width=12):
-    """`objects` maps a quarter to its class. Those are 20 levels over a half, and the rest under."""
+    """`objects` maps a quarter to its class. It is 20 levels over a half, and the rest under."""
     levels = torch.full((3, 4), 107.0)
     for quarter, label in objects.items():
         levels[label, quarter] = 147 + quarter
@@ -69,7 +69,8 @@ def write_coco(folder, images, annotations, categories):
         boxes = box_convert(own["boxes"], "xyxy", "xywh").tolist()
         for place, (box, label) in enumerate(zip(boxes, own["labels"].tolist(), strict=True)):
             entries.append({
-                "id": len(entries) + 1, "image_id": 7 * number, "bbox": box, "area": box[2] * box[3],
+                "id": len(entries) + 1, "image_id": 7 * number, "bbox": box,
+                "area": box[2] * box[3],
                 "category_id": categories[label][0], "iscrowd": int(place in own.get("crowds", ())),
             })  # fmt: skip
     listed = [{"id": key, "name": name} for key, name in categories]
@@ -130,7 +131,8 @@ def from_transformers(name, folder):
             embedding_size=16, hidden_sizes=[16, 32], depths=[1, 1], out_indices=[2]
         )
         config = getattr(hf, f"{name}Config")(
-            backbone_config=body, backbone=None, use_timm_backbone=False, use_pretrained_backbone=False,
+            backbone_config=body, backbone=None, use_timm_backbone=False,
+            use_pretrained_backbone=False,
             d_model=32, encoder_layers=1, decoder_layers=1, encoder_ffn_dim=32, decoder_ffn_dim=32,
             num_queries=6, num_labels=4, init_std=0.2,
         )  # fmt: skip

@@ -12,8 +12,8 @@ METHODS_AND_NORMS = [(name, norm) for name, method in METHODS.items() for norm i
 WITH_EVALUATE = METHODS_AND_NORMS + [("evaluate", norm) for norm in ("linf", "l2", "l1")]
 SPEC = f"{__file__}:network"
 
-MINIMAL = "once", "tight", "yoao", "yoao-released", "deepfool", "superdeepfool", "sparsefool"
-PATCHES = "square", "onepixel", "pixle", "pifgsmpp"
+MINIMAL = [name for name, m in METHODS.items() if m.gradients and not any(m.norms.values())]
+PATCHES = [name for name, method in METHODS.items() if method.needs_images]
 AMPLE = {"linf": 0.1, "l2": 1.0, "l1": 4.0}  # well above any distance of the linear toy
 
 

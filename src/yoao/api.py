@@ -23,10 +23,10 @@ from yoao.errors import AttackWarning, InputError
 from yoao.evaluation.evaluator import Evaluator
 from yoao.evaluation.plan import Plan
 from yoao.evaluation.verdict import Evaluation, judge
+from yoao.figures import share
 from yoao.findings import Findings
 from yoao.models.detectors import adapted, is_detector
 from yoao.progress import progress_bar
-from yoao.report.summary import share
 from yoao.runner import Outcome, Runner
 from yoao.settings import Levels, Settings
 from yoao.training.course import Course

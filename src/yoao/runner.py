@@ -136,6 +136,12 @@ class Runner:
 
     def pose(self, samples: Samples) -> Problem:
         settings, device = self.settings, self.classifier.device
+        if settings.method.needs_images and samples.inputs.ndim != 4:
+            raise InputError(
+                f"{settings.name} needs images, but an input has shape "
+                f"{tuple(samples.inputs.shape[1:])}; pass (channels, height, width), or choose a "
+                "method such as once or pgd."
+            )
         threat = self._threat(samples)
         labels, targets = (
             None if values is None else values.to(device, copy=True)

@@ -12,8 +12,9 @@ from typing import Any, Literal, get_args, get_origin
 
 from torch import Tensor
 
-from yoao.attacks import METHODS, Method, free
+from yoao.attacks import METHODS
 from yoao.attacks.custom import AttackFunction, run_custom
+from yoao.attacks.method import Method, free
 from yoao.core.classifier import Model, Normalize
 from yoao.core.norms import NORMS, Norm
 from yoao.errors import InputError

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from yoao.attacks.ascent import ascend, budget
 from yoao.attacks.deepfool import smooth_norm
+from yoao.attacks.method import LINF, Method
 from yoao.core.goals import Goal
 from yoao.core.norms import unit
 from yoao.core.problem import Opening, Problem
@@ -25,3 +26,6 @@ def anneal(
         return next(sizes) * smooth_norm(problem).ascent(direction)
 
     return ascend(problem, move, steps, None, early_stop, SMOOTH_LOSS_GRADIENT.smoothing)
+
+
+METHODS = {"anneal": Method(anneal, LINF | {"l2": 1.0}, 3, SMOOTH_LOSS_GRADIENT)}

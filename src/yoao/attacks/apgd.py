@@ -8,6 +8,7 @@ from torch import Tensor
 
 from yoao.attacks.ascent import budget
 from yoao.attacks.deepfool import smooth_norm, strongest_rivals
+from yoao.attacks.method import LINF, Method
 from yoao.core.goals import Goal, logit
 from yoao.core.norms import L1, TINY, Linf
 from yoao.core.problem import Problem
@@ -174,3 +175,6 @@ def project(threat: Threat, points: Tensor) -> Tensor:
             low, high = low.where(~over, cut), high.where(over, cut)
         points = threat.x + delta.sign() * (sizes - high).clamp_(min=0).minimum(room)
     return replace(threat, levels=None).project(points)
+
+
+METHODS = {"apgd": Method(apgd, LINF | {"l2": 0.5, "l1": 12.0}, 5)}

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from yoao.attacks.method import Method, free
 from yoao.core.goals import logit, without
 from yoao.core.norms import TINY, SmoothNorm
 from yoao.core.problem import Problem, unsolved
@@ -114,3 +115,6 @@ def strongest_rivals(problem: Problem, count: int) -> Tensor:
 def smooth_norm(problem: Problem) -> SmoothNorm:
     assert isinstance(problem.threat.norm, SmoothNorm)
     return problem.threat.norm
+
+
+METHODS = {"deepfool": Method(deepfool, free("l2", "linf"), 20, confident=True)}

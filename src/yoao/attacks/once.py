@@ -5,6 +5,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from yoao.attacks.crossing import find_crossing
+from yoao.attacks.method import Method, free
 from yoao.core.goals import Goal
 from yoao.core.problem import Opening, Problem
 from yoao.core.ray import Ray
@@ -37,3 +38,6 @@ def once(problem: Problem, *, steps: int = 20, tolerance: float = 0.15) -> Tenso
             break
         rows, problem = rows[left], problem[left]
     return points
+
+
+METHODS = {"once": Method(once, free("l2", "linf"), 1, MARGIN_GRADIENT, confident=True)}

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from yoao.attacks.method import Method, free
 from yoao.attacks.queries import Queries
 from yoao.core.problem import Problem
 
@@ -13,7 +14,7 @@ def onepixel(problem: Problem, *, steps: int = 10, pixels: int = 1, population: 
     This is torchattacks' form, which the YOAO paper's table fits: a child is the best member plus
     a multiple of the difference of two others. The authors use 400 members and 100 generations.
     """
-    channels, size = problem.probe.image_shape()[0], max(population, 5)
+    channels, size = problem.probe.shape[0], max(population, 5)
     queries = Queries(problem)
     # Genes in [0, 1): each pixel's row, column and colour.
     members = children = problem.uniform(size, pixels * (2 + channels))
@@ -55,3 +56,6 @@ def painted(problem: Problem, genes: Tensor) -> Tensor:
         row, column = (pixel[:, 0] * height).long(), (pixel[:, 1] * width).long()
         images[problem.all_rows(), :, row, column] = low + (high - low) * pixel[:, 2:]
     return images.flatten(1)
+
+
+METHODS = {"onepixel": Method(onepixel, free("l0"), 0, needs_images=True)}

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from yoao.attacks.ascent import ascend, budget, steepest
+from yoao.attacks.ascent import LOSS_GRADIENT, ascend, budget, steepest
+from yoao.attacks.method import LINF, Method
 from yoao.core.norms import L2, TINY, unit
 from yoao.core.problem import Problem
 
@@ -55,3 +56,12 @@ def random_start(problem: Problem) -> Tensor:
     if isinstance(problem.threat.norm, L2):
         return problem.x + eps * problem.uniform(1) * unit(problem.normal(entries))[0]
     return problem.x + eps * (2 * problem.uniform(entries) - 1)
+
+
+METHODS = {
+    "fgsm": Method(fgsm, LINF, 1, LOSS_GRADIENT),
+    "ffgsm": Method(ffgsm, LINF, 1),
+    "bim": Method(bim, LINF, 10, LOSS_GRADIENT),
+    "pgd": Method(pgd, LINF | {"l2": 1.0}, 5),
+    "mifgsm": Method(mifgsm, LINF, 10, LOSS_GRADIENT),
+}

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from yoao.attacks.ascent import ascend, budget
+from yoao.attacks.ascent import LOSS_GRADIENT, ascend, budget
+from yoao.attacks.method import Method
 from yoao.core.problem import Problem
 
 
@@ -16,7 +17,7 @@ def pifgsmpp(
     This is torchattacks' form, which the YOAO paper's table fits: no temperature, no random
     resizing, and a blur that is nearly a horizontal box of three pixels.
     """
-    eps, (channels, _, _) = budget(problem), problem.probe.image_shape()
+    eps, (channels, _, _) = budget(problem), problem.probe.shape
     S, a = amplification * eps / steps, torch.zeros_like(problem.x)
     bell = torch.tensor([-4.5, 0, -4.5]).to(a).softmax(0)
     # Channel j has the kernel T_j[r, s] = G[r, j]; only signs are used, so all act alike.
@@ -35,3 +36,6 @@ def pifgsmpp(
         return S * s + spill * S * convolve(overflow, W).sign()
 
     return ascend(problem, move, steps)
+
+
+METHODS = {"pifgsmpp": Method(pifgsmpp, {"linf": 16 / 255}, 10, LOSS_GRADIENT, needs_images=True)}

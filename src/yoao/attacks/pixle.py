@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from yoao.attacks.method import Method, free
 from yoao.attacks.queries import Queries
 from yoao.core.problem import Problem
 
@@ -33,7 +34,7 @@ def pixle(
 
 
 def scattered(problem: Problem, working: Tensor, shortest: int, longest: int) -> Tensor:
-    channels, height, width = problem.probe.image_shape()
+    channels, height, width = problem.probe.shape
     lengths = max(longest - shortest, 0) + 1
 
     def side(length: int) -> tuple[Tensor, Tensor]:
@@ -52,3 +53,6 @@ def scattered(problem: Problem, working: Tensor, shortest: int, longest: int) ->
     original = problem.x.view_as(pixels)
     pixels[image, :, destinations[image, slot]] = original[image, :, sources[image, slot]]
     return pixels.flatten(1)
+
+
+METHODS = {"pixle": Method(pixle, free("l0"), 0, needs_images=True)}

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from yoao.attacks.method import Method, free
 from yoao.attacks.superdeepfool import boundary_and_normal
 from yoao.core.norms import L1, L2, dot
 from yoao.core.problem import Problem, unsolved
@@ -26,3 +27,6 @@ def sparsefool(
         u[rows] = ray.at(ray.reach(dot(w, plane - u[rows]))[0])
         points[rows] = live.threat.project(x[rows] + (1 + overshoot) * (u[rows] - x[rows]))
     return points
+
+
+METHODS = {"sparsefool": Method(sparsefool, free("l0", "l1"), 40, targeted=False)}

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from yoao.attacks.ascent import budget
+from yoao.attacks.method import LINF, Method
 from yoao.attacks.queries import Queries
 from yoao.core.norms import L2, TINY, unit
 from yoao.core.problem import Problem
@@ -21,7 +22,7 @@ def square(problem: Problem, *, steps: int = 5000, first_share: float = 0.8) -> 
     The schedule of window sizes is scaled to `steps`. All rows share each window's place. Late in
     the search few proposals are kept, so when few rows are left, several go in one pass.
     """
-    _, height, width = problem.probe.image_shape()
+    _, height, width = problem.probe.shape
     smooth = isinstance(problem.threat.norm, L2)
     queries, best, step = Queries(problem), problem.x, 0
     margin = torch.full_like(best[:, 0], math.inf)
@@ -116,3 +117,6 @@ def bump(side: int) -> Tensor:
 
     halves = torch.cat([peak(side // 2), -peak(side - side // 2)])
     return (halves.T if torch.rand(()) < 0.5 else halves) / halves.norm()
+
+
+METHODS = {"square": Method(square, LINF | {"l2": 0.5}, 0, needs_images=True)}

@@ -5,6 +5,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from yoao.attacks.deepfool import choose_plane, step_to_planes
+from yoao.attacks.method import Method, free
 from yoao.core.goals import without
 from yoao.core.norms import TINY, dot
 from yoao.core.problem import Problem, unsolved
@@ -63,3 +64,6 @@ def bisect(problem: Problem, far: Tensor, halvings: int) -> Tensor:
         reached = problem.goal.reached(problem.judge(points))[:, None]
         share, far = trial.where(reached, share), points.where(reached, far)
     return far
+
+
+METHODS = {"superdeepfool": Method(superdeepfool, free("l2"), 40, targeted=False)}

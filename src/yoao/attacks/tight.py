@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from yoao.attacks.descent import Best, State, advance, begin, finish, look, scale, schedule
-from yoao.attacks.once import once
+from yoao.attacks.method import Method, free
+from yoao.attacks.once import MARGIN_GRADIENT, once
 from yoao.core.norms import L0, L2, dot, unit
 from yoao.core.problem import Problem
 from yoao.core.ray import Ray
@@ -131,3 +132,8 @@ def thin_out(problem: Problem, state: State, best: Best, steps: int) -> None:
         descend(boxed, state, thinnest, fading(0, steps))
         finish(boxed, state, thinnest)
         best.points[rows] = thinnest.points
+
+
+METHODS = {
+    "tight": Method(tight, free("l2", "linf", "l1", "l0"), 8, MARGIN_GRADIENT, confident=True)
+}

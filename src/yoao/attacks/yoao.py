@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from yoao.attacks.deepfool import best_plane, step_to_planes, strongest_rivals
+from yoao.attacks.method import Method, free
 from yoao.attacks.sketch import sketch_differences
 from yoao.core.goals import logit, without
 from yoao.core.norms import TINY, dot
@@ -65,3 +66,9 @@ def yoao_released(
         r[rows] = (1 + overshoot) * (r[rows] + (f.abs() / dot(w, w).clamp(min=TINY))[:, None] * w)
         u[rows] = live.threat.project(x[rows] + r[rows])
     return u
+
+
+METHODS = {
+    "yoao": Method(yoao, free("l2"), 9, targeted=False),
+    "yoao-released": Method(yoao_released, free("l2"), 1, TOP_LOGIT_GRADIENT, targeted=False),
+}

@@ -19,10 +19,11 @@ from yoao.data.arrays import read_npy
 from yoao.data.indexed import Indexed
 from yoao.data.pictures import to_picture
 from yoao.errors import InputError
+from yoao.figures import share
 from yoao.findings import Findings
 from yoao.progress import progress_bar
 from yoao.report.page import difference_picture
-from yoao.report.summary import circumstances, share
+from yoao.report.summary import circumstances
 from yoao.report.universal import universal_headline, write_universal_report
 from yoao.runner import Runner
 from yoao.store.files import replacing, write_whole

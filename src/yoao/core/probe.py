@@ -79,14 +79,6 @@ class Probe:
         self._safe_batch_size = min(max(2**16 // math.prod(shape), 4), 64)
         self.batch_size = batch_size or self._safe_batch_size
 
-    def image_shape(self) -> torch.Size:
-        if len(self.shape) != 3:
-            raise InputError(
-                f"This method needs images, but an input has shape {tuple(self.shape)}; "
-                "pass (channels, height, width), or choose a method such as once or pgd."
-            )
-        return self.shape
-
     def prepare(self, x: Tensor, count: int, gradients: int, allow_half: bool) -> None:
         """Fit the batch size, and tune the model if `gradients` for `count` inputs repay that."""
         if count * max(gradients // 4, 1) <= self._safe_batch_size:

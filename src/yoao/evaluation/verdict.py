@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from yoao import intervals
 from yoao.core.result import Result
 from yoao.evaluation.checks import Check, clean_accuracy_check, measured_checks, sample_size_check
+from yoao.figures import budget_text, holds_at
 from yoao.findings import Findings
-from yoao.report import intervals
-from yoao.report.summary import budget_text, holds_at
 
 Row = Mapping[str, str]
 

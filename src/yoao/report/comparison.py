@@ -6,7 +6,7 @@ from typing import Any
 
 from matplotlib.ticker import LogLocator
 
-from yoao.report import intervals
+from yoao import intervals
 from yoao.report.page import caption, data_url, difference_picture, embedded, render
 from yoao.report.plots import as_png, new_figure
 from yoao.report.summary import circumstances

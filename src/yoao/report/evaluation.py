@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from yoao.report import intervals
+from yoao import intervals
+from yoao.figures import budget_text
 from yoao.report.page import data_url, example, render
 from yoao.report.plots import Curve, plot_curves
-from yoao.report.summary import budget_text, circumstances, percent_range
+from yoao.report.summary import circumstances, percent_range
 from yoao.store.run_folder import RunFolder
 
 CHANGES_SHOWN = 15

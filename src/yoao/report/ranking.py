@@ -6,11 +6,12 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any
 
+from yoao import intervals
 from yoao.errors import InputError
-from yoao.report import intervals
+from yoao.figures import budget_text, holds_at
 from yoao.report.page import data_url, fill
 from yoao.report.plots import Curve, plot_curves
-from yoao.report.summary import budget_text, holds_at, model_title
+from yoao.report.summary import model_title
 from yoao.store.identity import changed_values
 from yoao.store.run_folder import RunFolder
 

@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from yoao.figures import budget_text, share
+
 STATUSES = "fooled", "not_fooled", "already_wrong", "invalid"
 
 
@@ -34,10 +36,6 @@ def summarize(rows: Iterable[Mapping[str, str]], labelled: bool, seconds: float)
         "seconds": seconds,
         "seconds_per_image": seconds / count,
     }
-
-
-def share(part: float, whole: int) -> float | None:
-    return part / whole if whole else None
 
 
 def headline(summary: Mapping[str, Any], manifest: Mapping[str, Any]) -> list[tuple[str, str, str]]:
@@ -70,19 +68,6 @@ def headline(summary: Mapping[str, Any], manifest: Mapping[str, Any]) -> list[tu
             f"of {summary['count']}: {apart}" if labelled else "the model's own classes were used",
         ),
     ]
-
-
-def holds_at(row: Mapping[str, str], eps: float) -> bool:
-    """Whether an evaluation's input is right, and was not broken within the budget `eps`."""
-    if row["status"] == "fooled":
-        return float(row["budget"]) > eps
-    return row["status"] == "not_fooled"
-
-
-def budget_text(eps: float) -> str:
-    levels = eps * 255
-    whole = 0 < levels < 128 and abs(levels - round(levels)) < 1e-9 and round(levels) % 51
-    return f"{round(levels)}/255" if whole else f"{eps:.6g}"
 
 
 def percent_range(low: float, high: float) -> str:

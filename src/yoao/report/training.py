@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 
 from matplotlib.ticker import MaxNLocator
 
+from yoao.figures import budget_text
 from yoao.report.detection import detection_headline
 from yoao.report.evaluation import evaluation_headline
 from yoao.report.page import data_url, render
 from yoao.report.plots import as_png, new_figure
-from yoao.report.summary import budget_text, model_title
+from yoao.report.summary import model_title
 from yoao.store.run_folder import RunFolder
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from yoao.attacks import Method, free
+from yoao.attacks.method import Method, free
 from yoao.core.classifier import Classifier, Model
 from yoao.core.goals import Goal
 from yoao.core.heap import reusing_freed_memory
