@@ -1,11 +1,16 @@
 """Who is compared with whom, and on what. Ratios are taken against the first entrant."""
 
+import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
+
 import zoo
 from entrants import Ours, Peer
+from measure import score
 from peers import TABLE_1
+from plot import plot_curve
 
 
 @dataclass(frozen=True)
@@ -16,6 +21,36 @@ class Comparison:
     norm: str = "l2"
     targeted: bool = False
     repeats: int = 1
+    plot: str | None = None
+
+    def __call__(self, device):
+        model, images, labels = zoo.correctly_classified(self.model, self.count)
+        model, images, labels = model.to(device), images.to(device), labels.to(device)
+        model.requires_grad_(False)
+        shifts = torch.randint(1, 10, labels.shape, generator=torch.Generator().manual_seed(0))
+        targets = (labels + shifts.to(device)) % 10 if self.targeted else None
+        for entrant in self.entrants:  # warm-up
+            entrant.run(model, images[:2], labels[:2], None if targets is None else targets[:2])
+        # Interleaved, so that a slow spell of the machine meets every entrant.
+        rounds = [
+            [entrant.run(model, images, labels, targets) for entrant in self.entrants]
+            for _ in range(self.repeats)
+        ]
+        title, rows = f"{self.norm}, {len(images)} images", {}
+        yield title, "Fooled", "As PNG", "Median", "F", "B", "ms per image", "Time ratio"
+        for entrant, runs in zip(self.entrants, zip(*rounds, strict=True), strict=True):
+            adversarial, _, forwards, backwards = runs[0]
+            classes = targets if self.targeted else labels
+            row = rows[entrant.name] = score(
+                model, images, adversarial, classes, self.norm, self.targeted
+            )
+            row["ms"] = 1000 * statistics.median(run[1] for run in runs) / len(images)
+            shares = (f"{row[key]:.1%}" for key in ("success", "saved"))
+            passes = f"{forwards / len(images):.1f}", f"{backwards / len(images):.2f}"
+            times = f"{row['ms']:.2f}", f"{row['ms'] / rows[self.entrants[0].name]['ms']:.1f}"
+            yield entrant.name, *shares, f"{row['median']:.4g}", *passes, *times
+        if self.plot:
+            plot_curve(rows, zoo.RESULTS / self.plot)
 
 
 def both_ways(key):
@@ -54,7 +89,7 @@ def tight_comparisons(model):
 DEEPFOOL = continuous("deepfool")
 ONE_STEP = [continuous(method, steps=1) for method in ("deepfool", "yoao", "yoao-released")]
 
-COMPARISONS = {
+BENCHMARKS = {
     "once/resnet20": Comparison(
         zoo.resnet20, 500, [Ours(), DEEPFOOL, *both_ways("adv-lib DeepFool")], repeats=3
     ),
@@ -76,6 +111,7 @@ COMPARISONS = {
             ),
             *both_ways("adv-lib DDN-100"),
         ],
+        plot="curve.png",
     ),
     "tight-targeted/resnet20": Comparison(
         zoo.resnet20,
@@ -87,17 +123,23 @@ COMPARISONS = {
         zoo.mnist_lenet, 10_000, [Ours({"method": "tight", "steps": 100})]
     ),
 }
-for model in zoo.resnet20, zoo.resnet56, zoo.mnist_lenet, zoo.resnet18, zoo.vgg16:
-    count = 100 if model in (zoo.resnet18, zoo.vgg16) else 500
-    COMPARISONS[f"success/{model.__name__}"] = Comparison(
-        model, count, [Ours(), Ours({"steps": 1})]
-    )
+for model in (
+    zoo.resnet20,
+    zoo.resnet56,
+    zoo.mnist_lenet,
+    zoo.resnet18,
+    zoo.vgg16,
+    zoo.resnet50,
+    zoo.vit,
+):
+    count = {zoo.resnet18: 100, zoo.vgg16: 100, zoo.resnet50: 50, zoo.vit: 30}.get(model, 500)
+    BENCHMARKS[f"success/{model.__name__}"] = Comparison(model, count, [Ours(), Ours({"steps": 1})])
 for model in zoo.resnet20, zoo.cifar_lenet, zoo.mnist_lenet:
     entrants = [Ours({"steps": 1}), *ONE_STEP]
-    COMPARISONS[f"readings/{model.__name__}"] = Comparison(model, 500, entrants)
+    BENCHMARKS[f"readings/{model.__name__}"] = Comparison(model, 500, entrants)
 for model in zoo.resnet20, zoo.resnet4b:
     entrants = [continuous("tight", steps=100), *adv_lib("DDN-1000")]
-    COMPARISONS[f"tight-long/{model.__name__}"] = Comparison(model, 200, entrants)
+    BENCHMARKS[f"tight-long/{model.__name__}"] = Comparison(model, 200, entrants)
 for model in (
     zoo.resnet20,
     zoo.resnet56,
@@ -106,12 +148,12 @@ for model in (
     zoo.mnist_trades,
     zoo.resnet18,
 ):
-    COMPARISONS |= tight_comparisons(model)
+    BENCHMARKS |= tight_comparisons(model)
 for method, name in TABLE_1.items():
     entrants = [continuous(method), Peer(f"torchattacks {name}")]
     entrants += [Peer("adv-lib PGD"), Peer("Foolbox PGD")] if method == "pgd" else []
     sparse = method in ("sparsefool", "onepixel", "pixle")
     count = 32 if sparse or method == "square" else 200
-    COMPARISONS[f"baseline/{method}"] = Comparison(
+    BENCHMARKS[f"baseline/{method}"] = Comparison(
         zoo.resnet20, count, entrants, "l0" if sparse else "linf"
     )

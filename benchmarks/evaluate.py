@@ -1,13 +1,13 @@
 """`yoao.evaluate` beside AutoAttack's standard version. See docs/benchmarks.md."""
 
-import argparse
-import time
+from functools import partial
 
 import torch
 
 import peers
 import yoao
 import zoo
+from entrants import timed
 
 CASES = {
     "resnet4b": ("linf", 2 / 255),
@@ -19,40 +19,24 @@ CASES = {
 
 def scored(attack, model, images, labels, norm, eps):
     """Robust accuracy, judged here, and the seconds that `attack` took."""
-    start = time.perf_counter()
-    examples = attack()
-    seconds = time.perf_counter() - start
+    examples, seconds = timed(attack, images.device)
     sizes = (examples - images).flatten(1).norm(p=torch.inf if norm == "linf" else 2, dim=1)
     assert (sizes <= eps * (1 + 1e-4)).all() and examples.min() >= 0 and examples.max() <= 1
     with torch.no_grad():
         return float((model(examples).argmax(1) == labels).float().mean()), seconds
 
 
-def compare(name, count, efforts, device):
+def compare(name, device, count=1000):
     build, (norm, eps) = getattr(zoo, name), CASES[name]
     model = build().requires_grad_(False).to(device)
     images, labels = (values.to(device) for values in zoo.TEST_SETS[build](slice(count)))
     task = model, images, labels, norm, eps
+    yield f"{name}, {count} images", "Robust accuracy", "Seconds", "Time ratio"
+    evaluate = partial(yoao.evaluate, model, images, labels, norm=norm, eps=eps, progress=False)
+    ours, our_time = scored(lambda: evaluate().result.adversarial, *task)
+    yield "evaluate", f"{ours:.1%}", f"{our_time:.1f}", ""
     theirs, their_time = scored(lambda: peers.autoattack(*task), *task)
-    print(f"| {name}, {count} images | AutoAttack | {theirs:.1%} | {their_time:.0f} s | |")
-    for effort in efforts:
-
-        def attack(effort=effort):
-            options = {"norm": norm, "eps": eps, "effort": effort, "progress": False}
-            return yoao.evaluate(model, images, labels, **options).result.adversarial
-
-        ours, seconds = scored(attack, *task)
-        ratio = their_time / seconds
-        print(f"| | effort {effort:g} | {ours:.1%} | {seconds:.1f} s | {ratio:.0f} |", flush=True)
+    yield "AutoAttack", f"{theirs:.1%}", f"{their_time:.0f}", f"{their_time / our_time:.0f}"
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=list(CASES))
-    parser.add_argument("--count", type=int, default=1000)
-    parser.add_argument("--efforts", type=float, nargs="+", default=[1, 8])
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    arguments = parser.parse_args()
-    peers.install()
-    for name in arguments.models:
-        compare(name, arguments.count, arguments.efforts, arguments.device)
+BENCHMARKS = {f"evaluate/{name}": partial(compare, name) for name in CASES}

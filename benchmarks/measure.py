@@ -35,5 +35,4 @@ def score(model, images, adversarial, classes, norm, targeted=False):
         "success": success.float().mean().item(),
         "saved": fooled(through_png(adversarial)).float().mean().item(),
         "median": distance.median().item(),
-        "distances": distance.tolist(),
     }

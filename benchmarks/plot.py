@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 def plot_curve(rows, path):
     lines = defaultdict(list)
     for name, row in rows.items():
-        if row["ms"] and math.isfinite(row["median"]) and "optimised" not in name:
+        if math.isfinite(row["median"]) and "optimised" not in name:
             lines[re.sub(r" \(.*|-\d+$", "", name)].append((row["ms"], row["median"]))
     figure = Figure(figsize=(7.5, 4.2), dpi=110, layout="constrained")
     axes = figure.subplots()

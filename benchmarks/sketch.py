@@ -24,10 +24,14 @@ def chosen_sizes(model, images, labels, exhaustive):
     return torch.cat(sizes), seconds / len(images)
 
 
-if __name__ == "__main__":
-    problem = zoo.correctly_classified(zoo.resnet18, int(sys.argv[1]) if sys.argv[1:] else 8)
-    (sketched, fast), (largest, slow) = (chosen_sizes(*problem, full) for full in (False, True))
-    print(
-        f"{len(largest)} images: {fast:.2f} s against {slow:.1f} s, {slow / fast:.0f} times faster"
+def beside_all_gradients(device):
+    model, images, labels = (part.to(device) for part in zoo.correctly_classified(zoo.resnet18, 6))
+    (sketched, fast), (largest, slow) = (
+        chosen_sizes(model, images, labels, exhaustive) for exhaustive in (False, True)
     )
-    print(f"share of the largest gradient difference: {(sketched / largest).mean():.2%}")
+    yield f"yoao, {len(images)} images", "Seconds per image", "Share of the largest difference"
+    yield "sketched", f"{fast:.2f}", f"{(sketched / largest).mean():.2%}"
+    yield "all 1,000 gradients", f"{slow:.1f}", ""
+
+
+BENCHMARKS = {"sketch": beside_all_gradients}

@@ -1,10 +1,10 @@
 """Trains a published architecture afresh, for AutoAttack to judge. See docs/benchmarks.md."""
 
-import argparse
+from functools import partial
+from itertools import product
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
 
 import peers
 import yoao
@@ -14,8 +14,6 @@ from yoao.data.arrays import from_arrays
 from yoao.data.encoded import Request
 from yoao.data.named import read_named
 from yoao.losses import RECIPES
-
-RESULTS = Path(__file__).parent / "results" / "train"
 
 
 def untrained(name, seed):
@@ -32,54 +30,54 @@ def training_set(name):
     return from_arrays(Path(source), *read_named(source, True, zoo.data_root()), Request())
 
 
-def trained(name, recipe, epochs, seed):
-    """Kept in benchmarks/results, so that judging can be a run of its own."""
-    model, file = untrained(name, seed), RESULTS / f"{name}-{recipe}-{epochs}-{seed}.safetensors"
-    if not file.exists():
-        options = {"recipe": recipe, "eps": CASES[name][1], "epochs": epochs, "seed": seed}
-        done = yoao.train(model, training_set(name), **options)
-        print(
-            file.stem, "held out:", done.history[-1], done.best_epoch, done.evaluation, flush=True
-        )
-        file.parent.mkdir(parents=True, exist_ok=True)
-        save_file(model.state_dict(), file)
-    model.load_state_dict(load_file(file))
+def trained(name, recipe, epochs, seed, device):
+    model = untrained(name, seed).to(device)
+    yoao.train(
+        model, training_set(name), recipe=recipe, eps=CASES[name][1], epochs=epochs, seed=seed
+    )
     return model.requires_grad_(False)
 
 
-def judge(model, name, by):
-    (norm, eps), (images, labels) = CASES[name], zoo.TEST_SETS[getattr(zoo, name)](slice(1000))
-    if by == "autoattack":
+def judge(model, name, by, device):
+    (norm, eps), test_set = CASES[name], zoo.TEST_SETS[getattr(zoo, name)](slice(1000))
+    images, labels = (values.to(device) for values in test_set)
+    if by == "AutoAttack":
         examples = peers.autoattack(model, images, labels, norm, eps)
     else:
         examples = yoao.evaluate(model, images, labels, norm=norm, eps=eps).result.adversarial
     return [float((model(x).argmax(1) == labels).float().mean()) for x in (images, examples)]
 
 
-def milliseconds(name, recipe):
+def milliseconds(name, recipe, device):
     """For an image, by the trainer's own clock, over two short epochs."""
     data = training_set(name).subset(range(20 * 128 + 8))
     options = {"recipe": recipe, "eps": CASES[name][1], "epochs": 2, "held_out": 8}
-    first, second = yoao.train(untrained(name, 0), data, **options).history
+    first, second = yoao.train(untrained(name, 0).to(device), data, **options).history
     return 1000 * (second["seconds"] - first["seconds"]) / (20 * 128)
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", choices=["mnist_fast_fgsm", "resnet4b"])
-    parser.add_argument("recipes", nargs="*", default=list(RECIPES))
-    parser.add_argument("--epochs", type=int, default=5)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
-    parser.add_argument("--judge", choices=["autoattack", "yoao", "none"], default="autoattack")
-    parser.add_argument("--speed", action="store_true", help="only time the recipes")
-    arguments = parser.parse_args()
-    peers.install()
-    for recipe in arguments.recipes:
-        if arguments.speed:
-            print(f"| {recipe} | {milliseconds(arguments.model, recipe):.3f} ms |")
-            continue
-        for seed in arguments.seeds:
-            model = trained(arguments.model, recipe, arguments.epochs, seed)
-            if arguments.judge != "none":
-                clean, robust = judge(model, arguments.model, arguments.judge)
-                print(f"| {recipe}, seed {seed} | {clean:.1%} | {robust:.1%} |", flush=True)
+def speeds(name, recipes, device):
+    yield name, "ms an image and epoch"
+    for recipe in recipes:
+        yield recipe, f"{milliseconds(name, recipe, device):.2f}"
+
+
+def accuracies(name, runs, by, device):
+    yield f"{name}, judged by {by}", "Epochs", "Seed", "Clean", "Robust"
+    for recipe, epochs, seed in runs:
+        shares = judge(trained(name, recipe, epochs, seed, device), name, by, device)
+        yield recipe, epochs, seed, *(f"{share:.1%}" for share in shares)
+
+
+MNIST, CIFAR = "mnist_fast_fgsm", "resnet4b"
+BENCHMARKS = {
+    "train-speed/mnist": partial(speeds, MNIST, RECIPES),
+    "train-speed/cifar10": partial(speeds, CIFAR, ["once", "pgd"]),
+    "train/mnist": partial(accuracies, MNIST, [(recipe, 5, 0) for recipe in RECIPES], "evaluate"),
+    "train/seeds": partial(
+        accuracies, MNIST, list(product(["once"], (5, 10), range(3))), "AutoAttack"
+    ),
+    "train/cifar10": partial(
+        accuracies, CIFAR, [("once", 36, 0), ("once", 3, 0), ("pgd", 3, 0)], "evaluate"
+    ),
+}

@@ -1,15 +1,14 @@
 """Universal perturbations on ResNet-20 at Linf 10/255, beside ART's. See docs/benchmarks.md."""
 
-import argparse
 import random
-import time
+from functools import partial
 
 import numpy as np
 import torch
 
-import peers
 import yoao
 import zoo
+from entrants import timed
 
 EPS = 10 / 255
 
@@ -20,7 +19,12 @@ def art(model, images):
     from art.estimators.classification import PyTorchClassifier
 
     classifier = PyTorchClassifier(
-        model, torch.nn.CrossEntropyLoss(), (3, 32, 32), 10, clip_values=(0, 1), device_type="cpu"
+        model,
+        torch.nn.CrossEntropyLoss(),
+        (3, 32, 32),
+        10,
+        clip_values=(0, 1),
+        device_type="gpu" if next(model.parameters()).is_cuda else "cpu",
     )
     attack = UniversalPerturbation(
         classifier, "deepfool", {"verbose": False}, max_iter=1, eps=EPS, verbose=False
@@ -45,28 +49,24 @@ ENTRANTS = {
     "art": art,
 }
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("entrants", nargs="*", default=list(ENTRANTS))
-    parser.add_argument("--fit", type=int, default=5000, help="training images")
-    parser.add_argument("--test", type=int, default=10_000, help="test images")
-    arguments = parser.parse_args()
-    peers.install()
+
+def compare(names, fitted_to, tested_on, device):
     with np.load(zoo.data_root() / "cifar10" / "train-0.npz") as file:
-        images = (
-            torch.tensor(file["images"][: arguments.fit]).permute(0, 3, 1, 2).contiguous() / 255
-        )
-    model, (test, _) = zoo.resnet20().requires_grad_(False), zoo.cifar10(slice(arguments.test))
+        images = torch.tensor(file["images"][:fitted_to]).permute(0, 3, 1, 2).contiguous() / 255
+    model, test = zoo.resnet20().requires_grad_(False).to(device), zoo.cifar10(slice(tested_on))[0]
 
     def classes(v):
-        return torch.cat([model((batch + v).clamp(0, 1)).argmax(1) for batch in test.split(64)])
+        return torch.cat([model((x + v).clamp(0, 1).to(device)).argmax(1) for x in test.split(64)])
 
     clean = classes(0)
-    for name in arguments.entrants:
-        start = time.perf_counter()
-        v = ENTRANTS[name](model, images)
-        seconds = time.perf_counter() - start
+    yield f"Fitted to {fitted_to}, tested on {tested_on}", "Changed", "Seconds"
+    for name in names:
+        v, seconds = timed(partial(ENTRANTS[name], model, images), device)
         assert v.abs().max() <= EPS * 1.0001
-        print(
-            f"| {name} | {(classes(v) != clean).float().mean():.1%} | {seconds:.1f} s |", flush=True
-        )
+        yield name, f"{(classes(v) != clean).float().mean():.1%}", f"{seconds:.1f}"
+
+
+BENCHMARKS = {
+    "universal/default": partial(compare, ["default"], 5000, 10_000),
+    "universal/art": partial(compare, ["one-epoch", "deepfool", "once", "art"], 300, 2000),
+}

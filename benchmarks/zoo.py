@@ -14,11 +14,12 @@ from pathlib import Path
 import numpy as np
 import torch
 from PIL import Image
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.nn import functional as F
 
 IMAGENET_STATISTICS = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+RESULTS = Path(__file__).parent / "results"
 
 
 def data_root():
@@ -201,6 +202,43 @@ def vgg16():
     return imagenet_model("vgg16.tv_in1k")
 
 
+class Logits(nn.Module):
+    def __init__(self, name):
+        from transformers import AutoImageProcessor, AutoModelForImageClassification
+
+        super().__init__()
+        processor = AutoImageProcessor.from_pretrained(name)
+        self.standardize = Standardize(processor.image_mean, processor.image_std)
+        self.network = AutoModelForImageClassification.from_pretrained(name)
+
+    def forward(self, x):
+        return self.network(self.standardize(x)).logits
+
+
+def resnet50():
+    return Logits("microsoft/resnet-50").eval()
+
+
+def vit():
+    return Logits("google/vit-base-patch16-224").eval()
+
+
+def mlp():
+    """Trained here, for two passes over MNIST."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Flatten(), nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
+    if not (file := RESULTS / "mlp.safetensors").exists():
+        (images, labels), adam = mnist(slice(None), "train"), torch.optim.Adam(model.parameters())
+        for rows in 2 * torch.randperm(len(images)).split(100):
+            adam.zero_grad()
+            F.cross_entropy(model(images[rows]), labels[rows]).backward()
+            adam.step()
+        RESULTS.mkdir(exist_ok=True)
+        save_file(model.state_dict(), file)
+    model.load_state_dict(load_file(file))
+    return model.eval()
+
+
 # The test sets are read without yoao, so that a fault in its loaders cannot flatter it.
 
 
@@ -234,7 +272,7 @@ def imagenet(rows):
 TEST_SETS = {
     resnet20: cifar10, resnet56: cifar10, resnet4b: cifar10, cifar_lenet: cifar10,
     mnist_lenet: mnist, mnist_trades: mnist, mnist_fast_fgsm: mnist, cifar_convex_l2: cifar10,
-    resnet18: imagenet, vgg16: imagenet,
+    resnet18: imagenet, vgg16: imagenet, resnet50: imagenet, vit: imagenet, mlp: mnist,
 }  # fmt: skip
 
 

@@ -1,20 +1,23 @@
 """torchvision's and transformers' real classes, attacked and trained."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
 from safetensors.torch import save_file
-from torchvision import models
+from torchvision import models, tv_tensors
 from torchvision.ops import box_iou
-from torchvision.transforms.functional import to_pil_image
+from torchvision.transforms.functional import pil_to_tensor, to_pil_image
 
 import detectors
 import toys
 import yoao
 import zoo
 from scenes import digit_scenes, small_fcos
+from yoao.data.coco import Annotation
 from yoao.models.detectors import adapted, log_odds_of_softmax
+from yoao.training.detectors import Likelihood
 
 FAMILIES = "FasterRCNN", "RetinaNet", "FCOS", "SSD"
 TRANSFORMERS = "Detr", "ConditionalDetr", "Yolos"
@@ -156,3 +159,67 @@ def test_fine_tuning_hardens_a_small_detector():
     plain, hardened = runs
     assert hardened.map_clean > 0.85 * plain.map_clean > 0.5
     assert hardened.map_attacked > max(3 * plain.map_attacked, 0.25)
+
+
+def test_padding_does_not_move_the_boxes(tmp_path):
+    model = yoao.load_model(detectors.from_transformers("Detr", tmp_path))
+    size = {"max_height": 56, "max_width": 56}
+    model.processor = type(model.processor)(size=size, pad_size={"height": 56, "width": 56})
+    entry = {"bbox": [10, 10, 30, 20], "category_id": 1, "area": 1}
+    picture = to_pil_image(IMAGES[0])  # 40 x 56
+    inputs = model.processor(picture, {"image_id": 0, "annotations": [entry]}, return_tensors="pt")
+    target = {"boxes": torch.tensor([[10.0, 10, 40, 30]]), "labels": torch.tensor([1])}
+    pixels = pil_to_tensor(picture) / 255
+    torch.testing.assert_close(model([pixels], [target])["loss"], model.network(**inputs).loss)
+    (label,) = inputs["labels"]
+    model.network.register_forward_hook(
+        lambda _, __, out: replace(out, pred_boxes=0 * out.pred_boxes + label["boxes"])
+    )
+    found = model([pixels])[0]
+    for key in "boxes", "candidate_boxes":
+        torch.testing.assert_close(found[key][:1], target["boxes"])
+
+
+def test_the_training_attack_meets_no_dropout(model):
+    targets = [{"boxes": torch.tensor([[4.0, 4, 24, 28]]), "labels": torch.tensor([1])}]
+    likelihood = Likelihood(adapted(model)).eval()
+    likelihood.sizes, likelihood.targets = [IMAGES[0].shape], targets
+    losses = []
+    for seed in 0, 1:
+        torch.manual_seed(seed)
+        losses.append(-likelihood(IMAGES[0][None])[0, 0].item())
+    # Faster R-CNN's loss samples its proposals.
+    assert losses[0] == pytest.approx(losses[1], rel=0.3 if hasattr(model, "rpn") else 0)
+
+
+def test_an_image_without_proposals_is_not_invalid():
+    model = detectors.faster_rcnn()
+    model.rpn.score_thresh = 1.0
+    statuses = [
+        yoao.detect(model, IMAGES[:1], goal=goal, eps=0.1).status
+        for goal in ("fabricate", "vanish")
+    ]
+    assert statuses == [["not_fooled"], ["no_objects"]]
+
+
+def test_boxes_in_torchvisions_other_formats_are_converted():
+    boxes = tv_tensors.BoundingBoxes([[5, 5, 30, 40]], format="XYWH", canvas_size=(64, 64))
+    assert Annotation.of({"boxes": boxes, "labels": [1]}).objects.boxes.tolist() == [[5, 5, 35, 45]]
+    assert not len(Annotation.of({"image_id": 3}).objects)
+
+
+@pytest.mark.parametrize("name", ["googlenet", "fcos_resnet50_fpn"])
+def test_fine_tuned_weights_meet_the_network_that_torchvision_publishes(
+    name, tmp_path, monkeypatch
+):
+    """Its builders change the network when they load weights; here, random ones."""
+    weights = models.get_model_weights(name).DEFAULT
+    monkeypatch.setattr(weights, "get_state_dict", lambda **_: {})
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.nn.Module, "load_state_dict", lambda *_: None)
+        published = models.get_model(name, weights=weights)
+    save_file(published.state_dict(), tmp_path / "tuned.safetensors")
+    loaded = yoao.load_model(f"torchvision:{name}", tmp_path / "tuned.safetensors")
+    network = getattr(loaded, "network", loaded)
+    assert list(map(repr, network.children())) == list(map(repr, published.children()))
+    assert getattr(network, "transform_input", None) == getattr(published, "transform_input", None)

@@ -79,6 +79,7 @@ def test_the_budget_holds(attack, method, norm, grid):
     free = attack(model, x, steps=20)
     minimal = method in (*toys.MINIMAL, "evaluate")
     eps = float(free.distance[free.success].median()) / (1 if minimal else 20)
+    eps = max(eps, 1 / 255) if grid else eps
     result = attack(model, x, steps=20, eps=eps)
     assert (toys.size(result.adversarial - x, norm) <= eps * (1 + 1e-5) + 1e-7).all()
     assert torch.equal(result.success, toys.classes(model, result.adversarial) != result.label)
@@ -279,3 +280,11 @@ def test_the_work_follows_the_model_and_results_follow_the_inputs(attack, fools)
     assert result.adversarial.device == x.device and fools(result.success[:10])
     fooled = toys.classes(model.cpu(), result.adversarial) != result.label
     assert fooled[result.success].all()
+
+
+def test_a_budget_just_under_whole_levels_allows_one_level_fewer(attack, norm, fools):
+    if norm != "linf":
+        pytest.skip("Only Linf budgets count levels.")
+    model, x = toys.linear(), toys.images(grid=True)
+    result = attack(model, x, eps=26 / 255 - 2e-6, steps=20)
+    assert fools(result.success) and (result.adversarial - x).abs().max() < 25.01 / 255

@@ -13,6 +13,7 @@ from torch import nn
 
 import toys
 import yoao
+from yoao.models.load import on_device
 
 PHOTO = Image.fromarray((toys.images(1)[0] * 255).byte().permute(1, 2, 0).numpy()).resize(
     (400, 300)
@@ -164,8 +165,28 @@ def test_an_exported_program_takes_any_batch(batch):
     torch.testing.assert_close(result.distance, expected.distance, rtol=0.02, atol=0)
 
 
-def test_a_program_exported_in_training_mode_is_refused():
-    torch.export.save(torch.export.export(toys.network().train(), (toys.images(2),)), "m.pt2")
+def test_an_exported_program_moves_with_the_devices_in_its_graph():
+    class Scaled(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x * torch.ones(4, device=x.device))
+
+    torch.export.save(torch.export.export(Scaled(4, 3), (torch.rand(2, 4),)), "m.pt2")
+    moved = on_device(yoao.load_model("m.pt2"), torch.device("meta"))
+    assert moved(torch.empty(2, 4, device="meta")).shape == (2, 3)
+
+
+@pytest.mark.parametrize(
+    ("layer", "decomposed"),
+    [
+        (torch.nn.BatchNorm2d(3), False),
+        (torch.nn.BatchNorm2d(3), True),
+        (torch.nn.Dropout(inplace=True), False),
+    ],
+)
+def test_a_program_exported_in_training_mode_is_refused(layer, decomposed):
+    network = torch.nn.Sequential(torch.nn.Conv2d(3, 3, 1), layer, toys.linear()).train()
+    program = torch.export.export(network, (toys.images(2),))
+    torch.export.save(program.run_decompositions() if decomposed else program, "m.pt2")
     with pytest.raises(yoao.InputError, match="training mode"):
         yoao.load_model("m.pt2")
 

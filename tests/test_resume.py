@@ -140,6 +140,15 @@ def test_bad_input_that_one_worker_meets_ends_the_run_with_one_sentence(pools):
     assert run.returncode == 2 and run.stderr.count("There is a label 7") == 1
 
 
+def test_under_nohup_the_workers_outlive_the_terminal(pools):
+    Path("hangup.py").write_text(
+        "import os, signal, toys\n"
+        "def model():\n    os.kill(os.getppid(), signal.SIGHUP)\n    return toys.network()"
+    )
+    words = *arguments("attack", "hangup.py:model"), "--out", "run", "--workers", "2"
+    assert not subprocess.run(["nohup", sys.executable, "-m", "yoao", *words]).returncode
+
+
 def test_two_nodes_give_the_verdicts_of_one_although_one_is_killed(pools, command):
     Path("mortal.py").write_text(MORTAL)
     with socket.create_server(("127.0.0.1", 0)) as free:

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
 import torch
@@ -97,10 +97,7 @@ def attack(
     )  # fmt: skip
     runner = Runner(model, images, labels, settings)
     results: list[Result] = []
-    for note in watched(
-        runner, progress, lambda outcome: results.append(outcome.result)
-    ).warnings():
-        warnings.warn(note, AttackWarning, stacklevel=2)
+    warn(watched(runner, progress, lambda outcome: results.append(outcome.result)).warnings())
     return Result.joined(results)
 
 
@@ -158,8 +155,7 @@ def evaluate(
         judge(rows, findings, plan.budgets, expected_accuracy, fail_under), Result.joined(results)
     )
     # The checks tell of the rest.
-    for note in [report.verdict] * (not report.reliable) + findings.of_inputs():
-        warnings.warn(note, AttackWarning, stacklevel=2)
+    warn([report.verdict] * (not report.reliable) + findings.of_inputs())
     return report
 
 
@@ -273,8 +269,7 @@ def train(
         with progress_bar("Training", trainer.loop.schedule.steps, progress) as advance:
             trainer.run(advance)
         held = None if detects else trainer.data.read(trainer.held_out)
-    for note in trainer.notes():
-        warnings.warn(note, AttackWarning, stacklevel=2)
+    warn(trainer.notes())
     report: Evaluation | Detection
     if isinstance(trainer, DetectorTrainer):
         report = detected(trainer.attack(*trainer.held_out_scenes, STEPS_JUDGED), progress)
@@ -337,16 +332,14 @@ def universal(
     (fooled, count), (by_noise, _) = (
         fooling_rate(model, scored, design.settings, tried) for tried in (v, fitter.noise())
     )
-    for note in fitter.classifier.notes:
-        warnings.warn(note, AttackWarning, stacklevel=2)
+    warn(fitter.classifier.notes)
     v = v.to(images.device) if isinstance(images, Tensor) else v
     return Universal(v, share(fooled, count), share(by_noise, count), count, bounds)
 
 
 def detected(runner: DetectionRunner, progress: bool | None) -> Detection:
     outcomes: list[Any] = []
-    for note in watched(runner, progress, outcomes.append).warnings():
-        warnings.warn(note, AttackWarning, stacklevel=3)
+    warn(watched(runner, progress, outcomes.append).warnings(), depth=2)
     return Detection.of(outcomes, runner.annotations, runner.scene.aim.threshold)
 
 
@@ -361,3 +354,9 @@ def watched(runner: Runner, progress: bool | None, keep: Callable[[Outcome], Non
 
         runner.run(receive)
     return Findings.joined(findings)
+
+
+def warn(notes: Iterable[str], depth: int = 1) -> None:
+    """At the caller's own line, which is `depth` calls above the one that calls this."""
+    for note in notes:
+        warnings.warn(note, AttackWarning, stacklevel=2 + depth)

@@ -17,6 +17,7 @@ from yoao.attacks.custom import AttackFunction, run_custom
 from yoao.attacks.method import Method, free
 from yoao.core.classifier import Model, Normalize
 from yoao.core.norms import NORMS, Norm
+from yoao.core.threat import span_of
 from yoao.errors import InputError
 
 Levels = int | Literal["auto"] | None
@@ -111,7 +112,7 @@ class Settings:
 
     @property
     def span(self) -> float:
-        return self.bounds[1] - self.bounds[0] if self.bounds else 1
+        return span_of(self.bounds)
 
 
 def find_method(method: str | AttackFunction) -> tuple[str, Method]:

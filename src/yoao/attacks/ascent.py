@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from yoao.attacks.deepfool import smooth_norm
@@ -26,23 +27,23 @@ def ascend(
     """
     ball = replace(problem.threat, levels=None)
     u, rows = ball.project(problem.x if start is None else start), problem.all_rows()
-    points = u.clone()
+    points, rounded = torch.empty_like(u), early_stop and problem.threat.levels
     for step in range(steps):
         if step == 0 and start is None:
             assert problem.opening is not None
             gradient = problem.opening
         else:
-            point = problem.threat.project(u) if early_stop else u
+            point = problem.threat.project(u) if rounded else u
             logits, gradient = problem.gradient(point, smoothing=smoothing)
-            if early_stop:
-                left = where(~problem.surely_reached(logits))
+            if early_stop and (fooled := problem.surely_reached(logits)).any():
+                points[rows[fooled]], left = u[fooled], where(~fooled)
                 rows, u, gradient = rows[left], u[left], gradient[left]
                 problem, ball = problem[left], ball[left]
                 if not len(left):
                     break
         problem.count_step()
-        points[rows] = u = ball.project(u + move(rows, ball.masked(gradient)))
-    return points
+        u = ball.project(u + move(rows, ball.masked(gradient)))
+    return points.index_copy_(0, rows, u)
 
 
 def steepest(problem: Problem, step_size: float) -> Move:

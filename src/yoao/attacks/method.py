@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from torch import Tensor
 
@@ -23,7 +24,7 @@ class Method:
     confident: bool = False  # whether it can meet a floor on confidence
     needs_images: bool = False  # of shape (channels, height, width)
 
-    @property
+    @cached_property
     def options(self) -> dict[str, inspect.Parameter]:
         parameters = inspect.signature(self.run).parameters
         return {name: p for name, p in parameters.items() if p.kind is p.KEYWORD_ONLY}

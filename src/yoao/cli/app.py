@@ -1,5 +1,7 @@
 """The commands. Heavy imports wait until one runs."""
 
+import atexit
+import gc
 import inspect
 import sys
 from importlib import import_module
@@ -46,4 +48,8 @@ add_command("demo", options.DemoOptions)
 
 
 def main() -> None:
+    # The imports make a million objects that last, which the collector would walk again and again,
+    # and once more at the exit.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     app(prog_name="yoao")

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from yoao.cli import values
-from yoao.cli.job import SceneJob, started
+from yoao.cli.job import started
 from yoao.cli.options import DetectOptions
 from yoao.cli.pools import PoolRun
+from yoao.cli.scene_job import SceneJob
 from yoao.cli.terminal import figure_table, show
 from yoao.data.folders import find_images
 from yoao.detection.aim import Aim
@@ -22,6 +23,7 @@ from yoao.report.detection import (
     detection_headline,
     write_detection_report,
 )
+from yoao.report.summary import STATUSES
 from yoao.store.results import stem
 from yoao.store.run_folder import RunFolder
 
@@ -82,10 +84,10 @@ def detect_into(
     def details() -> Iterator[Any]:
         return (folder.piece(start)["details"] for start in run.starts)
 
-    def figures(findings: Findings) -> dict[str, Any]:
+    def figures(findings: Findings, summary: dict[str, Any]) -> dict[str, Any]:
         folder.write_table("detections.csv", detection_rows(job, details()), DETECTION_COLUMNS)
         found = figures_of(details(), folder.rows(), job.annotations, aim.threshold)
-        return found | {"no_objects": sum(row["status"] == "no_objects" for row in folder.rows())}
+        return found | {"no_objects": summary["count"] - sum(summary[key] for key in STATUSES)}
 
     run.complete(manifest, overwrite, figures)
     if job.team.leads:

@@ -50,7 +50,7 @@ def evaluate_into(folder: RunFolder, job: Job, plan: Plan, overwrite: bool) -> N
         own = job.manifest_of(runner, budgets=plan.budgets, effort=plan.effort)
         return own | {"command": "evaluate"}
 
-    def figures(findings: Findings) -> dict[str, Any]:
+    def figures(findings: Findings, summary: dict[str, Any]) -> dict[str, Any]:
         return {
             **judge(folder.rows(), findings, plan.budgets, *thresholds),
             "notes": findings.notes + findings.of_inputs(),
@@ -62,7 +62,7 @@ def evaluate_into(folder: RunFolder, job: Job, plan: Plan, overwrite: bool) -> N
     if job.team.leads:
         # The thresholds are no part of the run, so a finished one can be held to new ones.
         if (summary := folder.summary())["thresholds"] != thresholds:
-            folder.finish(summary | figures(Findings(**summary["findings"])))
+            folder.finish(summary | figures(Findings(**summary["findings"]), summary))
         write_evaluation_report(folder)
 
 

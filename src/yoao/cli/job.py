@@ -1,6 +1,5 @@
 """A command's model and data, and what its run folder says of them."""
 
-import hashlib
 import platform
 import sys
 from collections.abc import Iterator, Sequence
@@ -13,20 +12,15 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import torch
-from torch import Tensor
 
 from yoao.cli import values
 from yoao.cli.options import InputOptions, JobOptions, RunOptions, TrainOptions
 from yoao.core.classifier import Classifier, Model
-from yoao.data.coco import Annotations
 from yoao.data.encoded import Request
 from yoao.data.load import load
-from yoao.data.scenes import scenes_of
 from yoao.data.tables import Columns
-from yoao.detection.aim import Aim
-from yoao.detection.scene import Scene
 from yoao.errors import InputError
-from yoao.models.detectors import adapted, is_detector
+from yoao.models.detectors import is_detector
 from yoao.models.load import load_model, on_device, renew
 from yoao.runner import Runner
 from yoao.store.identity import model_identity, tensor_digest
@@ -161,44 +155,6 @@ class Job:
         if runner.substitute:
             manifest["identity"]["substitute"] = self.identify(runner.substitute)
         return manifest
-
-
-class SceneJob(Job):
-    """For a detector."""
-
-    annotations: Annotations | None
-
-    @property
-    def label_file(self) -> Path | None:
-        return self.options.annotations
-
-    def on_rows(self, rows: Sequence[int]) -> Self:
-        other = super().on_rows(rows)
-        other.annotations = self.annotations and self.annotations.subset(rows)
-        return other
-
-    def _read(self, path: Path, labels: Path | None, limit: int | None) -> None:
-        self.model, self.annotation_file = adapted(self.model), labels
-        self.data, self.annotations = scenes_of(path, labels, self.model, limit)
-
-    def identify(self, classifier: Classifier) -> dict[str, Any]:
-        """Also settles the annotations' labels, for which the detector has to be asked."""
-        scene = Scene(self.model, Aim())
-
-        def answer(x: Tensor) -> Tensor:
-            scene.begin(0)
-            classifier.alongside(scene)(x)
-            return scene.detections(x[0]).scores.sort(descending=True).values[None]
-
-        identity = model_identity(classifier, self.data.shape, (0, 1), answer)
-        self.annotations = self.annotations and self.annotations.labelled_for(*scene.classes)
-        return identity
-
-    def manifest(self, classifier: Classifier, settings: dict[str, Any]) -> dict[str, Any]:
-        manifest, file = super().manifest(classifier, settings), self.annotation_file
-        digest = file and hashlib.sha256(file.expanduser().read_bytes()).hexdigest()
-        manifest["identity"]["annotation file"] = digest
-        return manifest | {"annotations": file and str(file)}
 
 
 def environment(device: torch.device) -> dict[str, Any]:

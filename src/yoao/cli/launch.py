@@ -46,6 +46,8 @@ def launch(run: Run, options: Any) -> tuple[int, str]:
         # A fork keeps the imports, which take seconds.
         start_method="fork" if sys.platform == "linux" else "spawn",
     )  # fmt: skip
+    if os.name == "posix" and signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # under nohup
+        config.signals_to_handle = "SIGTERM,SIGINT,SIGQUIT"
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     threads = max(torch.get_num_threads() // workers, 1)
     try:

@@ -18,6 +18,7 @@ from yoao.store.run_folder import RunFolder
 
 ORIGINALS_KEPT = 12  # for the report's pictures
 Row = Mapping[str, str]
+Figures = Callable[[Findings, dict[str, Any]], dict[str, Any]]  # a command's own, for the summary
 
 
 @dataclass
@@ -34,7 +35,7 @@ class PoolRun:
         self,
         manifest: Callable[[], dict[str, Any]],
         overwrite: bool,
-        figures: Callable[[Findings], dict[str, Any]] = lambda findings: {},
+        figures: Figures = lambda findings, summary: {},
         prepare: Callable[[], None] = lambda: None,
     ) -> None:
         """Afterwards the folder is finished. Only the leader calls `manifest` and `figures`.
@@ -105,7 +106,7 @@ class PoolRun:
         piece = {"rows": rows, "findings": asdict(outcome.findings), "seconds": seconds}
         self.folder.store_piece(start, piece | {"details": outcome.details})
 
-    def _assemble(self, figures: Callable[[Findings], dict[str, Any]]) -> None:
+    def _assemble(self, figures: Figures) -> None:
         folder, parts, seconds = self.folder, [], 0.0
         nearest: list[tuple[float, int]] = []
         for start in self.starts:
@@ -120,7 +121,7 @@ class PoolRun:
         folder.write_table("results.csv", self._rows({place for _, place in nearest}))
         findings = Findings.joined(parts)
         summary = summarize(folder.rows(), self.job.data.labels is not None, seconds)
-        folder.finish(summary | {"notes": findings.warnings()} | figures(findings))
+        folder.finish(summary | {"notes": findings.warnings()} | figures(findings, summary))
 
     def _rows(self, shown: set[int]) -> Iterator[Row]:
         for start in self.starts:

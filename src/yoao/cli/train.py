@@ -11,8 +11,9 @@ from torch import distributed
 from yoao.cli import values
 from yoao.cli.detect import detect_into, print_detection
 from yoao.cli.evaluate import evaluate_into, print_evaluation
-from yoao.cli.job import J, Job, SceneJob, model_settings, started
+from yoao.cli.job import J, Job, model_settings, started
 from yoao.cli.options import TrainOptions
+from yoao.cli.scene_job import SceneJob
 from yoao.cli.terminal import say
 from yoao.data.indexed import Indexed
 from yoao.errors import InputError
@@ -20,7 +21,7 @@ from yoao.evaluation.plan import Plan
 from yoao.findings import Findings
 from yoao.progress import progress_bar
 from yoao.report.training import write_training_report
-from yoao.store.run_folder import RunFolder
+from yoao.store.run_folder import CHECKPOINT, WEIGHTS, RunFolder
 from yoao.store.tensors import read_tensors, write_tensors
 from yoao.team import Workers
 from yoao.training.checkpoints import restore_checkpoint, save_checkpoint
@@ -28,7 +29,6 @@ from yoao.training.course import Course
 from yoao.training.detectors import STEPS_JUDGED, DetectorTrainer
 from yoao.training.trainer import Trainer
 
-WEIGHTS, CHECKPOINT = "model.safetensors", "checkpoint.safetensors"
 SECONDS_BETWEEN_CHECKPOINTS = 300  # and one at the end of each epoch
 EPOCH = "Epoch {}: loss {:.3f}, clean {:.1%}, robust {:.1%}"
 

@@ -28,11 +28,10 @@ from yoao.report.universal import universal_headline, write_universal_report
 from yoao.runner import Runner
 from yoao.store.files import replacing, write_whole
 from yoao.store.identity import tensor_digest
-from yoao.store.run_folder import RunFolder
+from yoao.store.run_folder import CHECKPOINT, PERTURBATION, RunFolder
 from yoao.store.tensors import read_tensors, write_tensors
 from yoao.training.universal import Design, Fitter, applying, fooling_rate, split
 
-FILE, CHECKPOINT = "perturbation.npy", "checkpoint.safetensors"
 STEPS_BETWEEN_CHECKPOINTS = 100
 
 
@@ -86,7 +85,7 @@ def fit_and_score(
     def fit_and_save() -> None:
         if given is not None:
             runner.try_one()
-        elif folder.resumed and (folder.path / FILE).exists():
+        elif folder.resumed and (folder.path / PERTURBATION).exists():
             return
         found = fit(fitter, folder, options.progress) if given is None else given
         folder.begin()
@@ -95,11 +94,10 @@ def fit_and_score(
 
     def prepare() -> None:
         job.team.share(fit_and_save)
-        v.copy_(read_perturbation(folder.path / FILE))
+        v.copy_(read_perturbation(folder.path / PERTURBATION))
 
-    def figures(findings: Findings) -> dict[str, Any]:
+    def figures(findings: Findings, summary: dict[str, Any]) -> dict[str, Any]:
         found = list(folder.rows())
-        statuses = [row["status"] for row in found]
 
         def accuracy(column: str) -> float | None:
             if labels is None:
@@ -107,9 +105,8 @@ def fit_and_score(
             pairs = zip(found, labels.tolist(), strict=True)
             return sum(row[column] == str(label) for row, label in pairs) / len(found)
 
-        fooled = statuses.count("fooled")
         return {
-            "fooling_rate": share(fooled, fooled + statuses.count("not_fooled")),
+            "fooling_rate": summary["success_rate"],
             "noise_rate": share(
                 *fooling_rate(job.model, unlabelled, design.settings, fitter.noise())
             ),
@@ -139,11 +136,11 @@ def save_perturbation(folder: RunFolder, v: Tensor) -> None:
     with replacing(folder.path / "perturbation.png") as file:
         to_picture(difference_picture(0 * v, v)[0]).save(file, "PNG")
     np.save(array := io.BytesIO(), v.numpy())
-    write_whole(folder.path / FILE, array.getvalue())
+    write_whole(folder.path / PERTURBATION, array.getvalue())
 
 
 def read_perturbation(path: Path) -> Tensor:
     array = read_npy(path.expanduser())
     if array.dtype.kind != "f" or array.ndim != 3 or not np.isfinite(array).all():
-        raise InputError(f"{path} is not a perturbation; name a run's {FILE}.")
+        raise InputError(f"{path} is not a perturbation; name a run's {PERTURBATION}.")
     return torch.tensor(np.array(array, np.float32))

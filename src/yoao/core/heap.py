@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
+MALLOPT = ctypes.CDLL(None).mallopt if platform.libc_ver()[0] == "glibc" else None
 
 
 @contextmanager
@@ -15,10 +16,9 @@ def reusing_freed_memory() -> Iterator[None]:
     That can double the time of a forward pass. Afterwards the limits stand where glibc's own
     adjustment takes them in any program that frees large blocks.
     """
-    if platform.libc_ver()[0] != "glibc":
+    if (mallopt := MALLOPT) is None:
         yield
         return
-    mallopt = ctypes.CDLL(None).mallopt
     mallopt(M_MMAP_MAX, 0)
     mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
     try:

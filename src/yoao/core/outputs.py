@@ -55,7 +55,11 @@ def contenders(logits: Tensor) -> Tensor:
 
 def find_scores(output: Any, count: int) -> Tensor:
     """The (count, classes) tensor in what the model returned; one column for a single score."""
-    if isinstance(output, Mapping):
+    if isinstance(output, Tensor) and output.is_floating_point():
+        if output.shape[:-1] == (count,):
+            return output
+        parts = [output]
+    elif isinstance(output, Mapping):
         parts = [output["logits"]] if "logits" in output else list(output.values())
     else:
         output = getattr(output, "logits", output)

@@ -100,7 +100,8 @@ class Probe:
             return
         allow_half &= self.classifier.dtype == torch.float32 and has_fast_bfloat16(x.device)
         rounding = float((self.classifier.guard(reference) / spread(reference)).min())
-        for half in (True, False) if allow_half else (False,):
+        # In full precision, the view changes only convolutions.
+        for half in [True] * allow_half + [False] * bool(recorder.convolutions):
             self.view = TunedView(recorder, half)
             error = self._view_error(x, reference)
             self.cost.forwards[rows] += 1
@@ -111,16 +112,14 @@ class Probe:
 
     def logits(self, x: Tensor, rows: Tensor) -> Tensor:
         """The answer of the caller's own model; the mean of several if it is randomised."""
-        first = self.draws(x, rows, 1)
+        first = self._draw(x, rows)
         if not self.classifier.randomised:
-            return first[0]
-        return torch.cat([first, self.draws(x, rows, DRAWS - 1)]).mean(0)
+            return first
+        return torch.cat([first[None], self.draws(x, rows, DRAWS - 1)]).mean(0)
 
     def draws(self, x: Tensor, rows: Tensor, count: int) -> Tensor:
         """The answers of `count` passes: (count, rows, classes)."""
-        self.cost.forwards.index_add_(0, rows, torch.full_like(rows, count))  # Rows may repeat.
-        passes = (self._in_batches(lambda p: (self._call(x[p]),), len(x))[0] for _ in range(count))
-        return torch.stack(list(passes))
+        return torch.stack([self._draw(x, rows) for _ in range(count)])
 
     def differentiate(
         self, x: Tensor, rows: Tensor, objective: Objective, smoothing: float = 0.0
@@ -154,9 +153,9 @@ class Probe:
                 gradients.lerp(more_gradients, 1 / drawn),
             )
         sizes = torch.linalg.vector_norm(gradients.flatten(1), dim=1)
-        self.cost.zero_gradient[rows] |= sizes == 0
-        self.cost.bad_gradient[rows] |= ~sizes.isfinite()
-        if not sizes.isfinite().all():
+        if not sizes.log().sum().isfinite():  # One test for both faults, which are rare.
+            self.cost.zero_gradient[rows] |= sizes == 0
+            self.cost.bad_gradient[rows] |= ~sizes.isfinite()
             gradients.nan_to_num_(0, 0, 0)
         return logits, gradients
 
@@ -215,6 +214,10 @@ class Probe:
         found = self.cache.fetch(question, x, classes, packed)
         end = 1 + int(found[0, 0])
         return found[:, 1:end].clone(), found[:, end:].clone()
+
+    def _draw(self, x: Tensor, rows: Tensor) -> Tensor:
+        self.cost.forwards.index_add_(0, rows, torch.ones_like(rows))  # Rows may repeat.
+        return self._in_batches(lambda part: (self._call(x[part]),), len(x))[0]
 
     def _call(self, x: Tensor) -> Tensor:
         return self.classifier(x.view(-1, *self.shape))

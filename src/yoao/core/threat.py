@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -12,6 +13,11 @@ from yoao.errors import InputError
 
 # Single-precision error that a value may carry and still count as on the grid, in levels.
 GRID_TOLERANCE = 1e-3
+
+
+def span_of(bounds: tuple[float, float] | None) -> float:
+    """The width of the valid range: the unit of lengths that papers give for [0, 1]."""
+    return bounds[1] - bounds[0] if bounds else 1.0
 
 
 @dataclass(frozen=True)
@@ -34,8 +40,7 @@ class Threat:
 
     @property
     def span(self) -> float:
-        """The width of the valid range: the unit of lengths that papers give for [0, 1]."""
-        return self.bounds[1] - self.bounds[0] if self.bounds else 1.0
+        return span_of(self.bounds)
 
     @property
     def range(self) -> tuple[float, float]:
@@ -78,8 +83,10 @@ class Threat:
 
     def project(self, points: Tensor) -> Tensor:
         """Allowed points close to `points`. Allowed points are returned as they are."""
+        if boxed := self.eps is not None and isinstance(self.norm, Linf):
+            points = points.maximum(self._box[0]).clamp_(max=self._box[1])
         points = self._make_valid(points)
-        if self.eps is None:
+        if self.eps is None or (boxed and not self.levels):
             return points
         over = where(~self._within_budget(points))
         if len(over):
@@ -108,18 +115,25 @@ class Threat:
 
     def _within_budget(self, points: Tensor) -> Tensor:
         distance = self.distance(points)
-        if self.eps is None:
-            return distance.isfinite()
-        # Adding a perturbation to x and taking x away again rounds it.
-        rounding = torch.finfo(points.dtype).eps * (4 * self.eps + self.x.abs().amax(-1))
-        return distance <= self.eps + rounding
+        return distance.isfinite() if self.eps is None else distance <= self._reach
+
+    @cached_property
+    def _box(self) -> tuple[Tensor, Tensor]:
+        assert self.eps is not None
+        return self.x - self.eps, self.x + self.eps
+
+    @cached_property
+    def _reach(self) -> Tensor:
+        """The budget, and the rounding from adding a perturbation to x and taking x away again."""
+        assert self.eps is not None
+        return self.eps + torch.finfo(self.x.dtype).eps * (4 * self.eps + self.x.abs().amax(-1))
 
     def _shrink(self, points: Tensor, eps: float) -> Tensor:
-        delta = self.norm.shrink(points - self.x, eps)
-        if self.levels and isinstance(self.norm, Linf):
-            points = self._make_valid(self.x + delta)
-            excess = (points - self.x).abs() > eps + GRID_TOLERANCE * self.level
+        delta = points - self.x
+        if isinstance(self.norm, Linf):  # Only rounding to the grid can have left the box.
+            excess = delta.abs() > self._reach[:, None]
             return self._make_valid(points - delta.sign() * excess * self.level)
+        delta = self.norm.shrink(delta, eps)
         # Rounding can undo the projection: find the largest share of it that still fits.
         fits = self._within_budget(points := self._make_valid(self.x + delta))
         if fits.all():

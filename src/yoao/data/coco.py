@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -26,6 +26,15 @@ class Annotation:
     @classmethod
     def of(cls, given: Any) -> "Annotation":
         """From a dictionary in torchvision's convention."""
+        if isinstance(given, Mapping) and given.keys() == {"image_id"}:  # CocoDetection's for none
+            given = {"boxes": [], "labels": []}
+        if isinstance(given, Mapping) and hasattr(given.get("boxes"), "format"):
+            from torchvision.transforms.v2.functional import convert_bounding_box_format
+
+            given = {
+                **given,
+                "boxes": convert_bounding_box_format(given["boxes"], new_format="XYXY"),
+            }
         objects = Objects.of(given, "An annotation is", scored=False).to("cpu")
         crowd = torch.as_tensor(given.get("iscrowd", [0] * len(objects))).cpu().bool()
         if (objects.boxes[:, 2:] < objects.boxes[:, :2]).any() or crowd.shape != (len(objects),):

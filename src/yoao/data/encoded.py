@@ -27,6 +27,10 @@ class Request:
     full_size: bool = False  # each photo at its own size, with the resize left to the attack
     unresized: bool = False  # likewise, for a detector, which resizes for itself
 
+    def __post_init__(self) -> None:
+        if self.limit is not None and self.limit < 1:
+            raise InputError(f"limit must be at least 1, not {self.limit}.")
+
 
 def from_encoded(
     place: Path,

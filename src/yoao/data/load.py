@@ -45,8 +45,6 @@ def load_data(
 
 def load(path: Path, labels: Path | None, columns: Columns, request: Request) -> ImageSet:
     path, labels = path.expanduser(), labels and labels.expanduser()
-    if request.limit is not None and request.limit < 1:
-        raise InputError(f"limit must be at least 1, not {request.limit}.")
     name, _, split = str(path).lower().partition(":")
     if not path.exists() and name in named.NAMES and split in ("", "test", "train"):
         data = from_arrays(path, *named.read_named(name, split == "train"), request)

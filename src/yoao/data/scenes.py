@@ -15,7 +15,7 @@ from yoao.data.coco import Annotation, Annotations, read_coco
 from yoao.data.encoded import Request, from_encoded
 from yoao.data.folders import find_images
 from yoao.data.imageset import ImageSet
-from yoao.data.pictures import as_shown, channels_first
+from yoao.data.pictures import channels_first
 from yoao.errors import InputError
 
 Scenes = tuple[ImageSet, Annotations | None]
@@ -53,8 +53,6 @@ def are_annotations(labels: Any) -> bool:
 
 
 def from_path(path: Path, model: Any, limit: int | None) -> ImageSet:
-    if limit is not None and limit < 1:
-        raise InputError(f"limit must be at least 1, not {limit}.")
     if not path.exists():
         raise InputError(f"There is no file or folder {path}; check the path.")
     root, ids = (path, find_images(path)) if path.is_dir() else (path.parent, [path.name])
@@ -81,7 +79,8 @@ def from_memory(items: Any) -> tuple[ImageSet, list[Any] | None]:
 
 def as_image(given: Any) -> Tensor:
     if isinstance(given, Image):
-        return channels_first(as_shown(given).convert("RGB"))
+        # Not turned by its EXIF tag, since the caller's boxes are on the picture as it is.
+        return channels_first(given.convert("RGB"))
     image = Samples.checked(given[None] if isinstance(given, Tensor | np.ndarray) else given, None)
     if image.inputs.ndim != 4 or image.inputs.shape[1] > 4:
         raise InputError(

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from yoao.core.norms import TINY
 from yoao.core.objects import Objects, overlaps
 
 GoalName = Literal["untargeted", "vanish", "mislabel", "fabricate"]
@@ -94,7 +95,7 @@ class SceneGoal:
         # Detections drop out of sight at a low score, and candidates show a search what follows.
         raw = self._worst(boxes.detach(), classes, log_odds.detach())
         value = raw if (raw < 0) == (final < 0) and final.abs() > SURE / 2 else final
-        pull = self._pull(boxes, classes, log_odds)
+        pull = self._pull(boxes, classes, log_odds) if len(boxes) else log_odds.sum()
         return value + (pull - pull.detach())
 
     def _worst(self, boxes: Tensor, labels: Tensor, log_odds: Tensor) -> Tensor:
@@ -113,8 +114,8 @@ class SceneGoal:
         fitness = over - 60 * (MATCH + 0.1 - overlap).clamp(min=0)
         needs = -fitness.where(able, -1e4).flatten(1).logsumexp(1)
         terms = torch.cat([offences, needs])
-        weights = F.softplus(terms.detach().double()) * (terms.detach().abs() < 1e3)
-        return (terms * (weights / weights.sum().clamp(min=1e-300)).to(terms)).sum()
+        weights = F.softplus(terms.detach().clamp(min=-60)) * (terms.detach().abs() < 1e3)
+        return (terms * weights / weights.sum().clamp(min=TINY)).sum()
 
     def _followed(self, sight: Sight) -> tuple[Tensor, Tensor]:
         boxes, log_odds = sight.boxes, sight.log_odds

@@ -5,6 +5,7 @@ It is torchvision's, with two more outputs: the candidates before any threshold 
 
 import math
 import sys
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -57,9 +58,16 @@ class TorchvisionDetector(nn.Module):
         self.class_names = getattr(network, "class_names", None)
 
     def forward(self, images: list[Tensor], targets: Targets | None = None) -> Any:
-        if targets is not None:
-            return self.network(images, targets)
         two_stages = self.family == "FasterRCNN"
+        if targets is not None:
+            if two_stages and (
+                (heads := self.network.roi_heads).has_mask() or heads.has_keypoint()
+            ):
+                raise InputError(
+                    "Training on boxes alone would spoil this model's masks or keypoints; "
+                    "train a detector that has neither."
+                )
+            return self.network(images, targets)
         parts = ("roi_heads", "roi_heads.box_predictor") if two_stages else ("head",)
         calls: dict[str, Any] = {}
 
@@ -113,58 +121,76 @@ class HuggingFaceDetector(nn.Module):
         self.class_names = None if names[0] == "LABEL_0" else names
 
     def forward(self, images: list[Tensor], targets: Targets | None = None) -> Any:
-        # One at a time, since padding to a common size changes the answers.
+        # Never padded to a common size, which would change the answers.
+        prepared = [self._prepared(image) for image in images]
         if targets is None:
-            return [self._detect(image) for image in images]
-        losses = [self._loss(*pair) for pair in zip(images, targets, strict=True)]
-        return {"loss": torch.stack(losses).mean()}
+            return [self._detect(*one) for one in prepared]
+        alike = defaultdict(list)  # They go together, for the sake of any batch norm.
+        for (inputs, canvas), target in zip(prepared, targets, strict=True):
+            alike[inputs["pixel_values"].shape].append((inputs, canvas, target))
+        return {
+            "loss": sum(len(group) * self._loss(group) for group in alike.values()) / len(images)
+        }
 
-    def _detect(self, image: Tensor) -> dict[str, Tensor]:
+    def _detect(self, inputs: dict[str, Tensor], canvas: Tensor) -> dict[str, Tensor]:
         from torchvision.ops import box_convert
 
-        output, (height, width) = self.network(**self._processed(image)), image.shape[1:]
-        (found,) = self.processor.post_process_object_detection(output, 0.0, [(height, width)])
+        output = self.network(**inputs)
+        (found,) = self.processor.post_process_object_detection(output, 0.0, canvas[None, 1:3])
         logits, boxes = output.logits[0].float(), output.pred_boxes[0].float()
         if logits.shape[1] > self.network.config.num_labels:  # The last class is "no object".
             logits = log_odds_of_softmax(logits)[:, :-1]
-        boxes = box_convert(boxes, "cxcywh", "xyxy") * boxes.new_tensor([width, height] * 2)
+        boxes = box_convert(boxes, "cxcywh", "xyxy") * canvas
         return found | {"candidate_boxes": boxes, "candidate_logits": logits}
 
-    def _loss(self, image: Tensor, target: dict[str, Tensor]) -> Tensor:
+    def _loss(self, group: list[tuple[dict[str, Tensor], Tensor, dict[str, Tensor]]]) -> Tensor:
         from torchvision.ops import box_convert
 
-        shares = target["boxes"] / image.new_tensor([image.shape[2], image.shape[1]] * 2)
-        labels = {"class_labels": target["labels"], "boxes": box_convert(shares, "xyxy", "cxcywh")}
-        return self.network(**self._processed(image), labels=[labels]).loss
+        labels = [
+            {
+                "class_labels": own["labels"],
+                "boxes": box_convert(own["boxes"] / canvas, "xyxy", "cxcywh"),
+            }
+            for _, canvas, own in group
+        ]
+        batch = {name: torch.cat([inputs[name] for inputs, _, _ in group]) for name in group[0][0]}
+        return self.network(**batch, labels=labels).loss
 
-    def _processed(self, image: Tensor) -> dict[str, Tensor]:
+    def _prepared(self, image: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+        """The network's inputs, and their width and height, twice, in the image's own pixels.
+
+        Boxes are shares of that canvas, which includes any padding.
+        """
         processor = self.processor
         pixels = (255 * image.detach().float()).round().byte().cpu()
         inputs = processor(pixels, return_tensors="pt", input_data_format="channels_first")
         inputs = {name: values.to(image.device) for name, values in inputs.items()}
         values = inputs["pixel_values"].to(self.network.dtype)
+        height, width = size = values.shape[2:]
+        if (filled := inputs.get("pixel_mask")) is not None:
+            size = int(filled[0, :, 0].sum()), int(filled[0, 0].sum())
         if image.requires_grad:
-            height, width = size = values.shape[2:]
-            if (filled := inputs.get("pixel_mask")) is not None:
-                size = int(filled[0, :, 0].sum()), int(filled[0, 0].sum())
             resized = F.interpolate(image[None], size, mode="bilinear", antialias=True)
             if processor.do_normalize:
                 resized = resized / image.new_tensor(processor.image_std).view(-1, 1, 1)
             padded = F.pad(resized, (0, width - size[1], 0, height - size[0]))
-            values = with_gradient_of(values, padded)
+            values = with_gradient_of(values, padded.to(values.dtype))
         layout = torch.contiguous_format if self.training else torch.channels_last
-        return inputs | {"pixel_values": values.contiguous(memory_format=layout)}
+        canvas = [image.shape[2] * width / size[1], image.shape[1] * height / size[0]] * 2
+        inputs["pixel_values"] = values.contiguous(memory_format=layout)
+        return inputs, torch.tensor(canvas, device=image.device)
 
 
 def is_detector(model: object) -> bool:
     """Whether it is of a kind that yoao knows. A user's own adapter cannot be told."""
+    model = uncompiled(model)
     known = isinstance(model, TorchvisionDetector | HuggingFaceDetector) or family_of(model)
     return bool(known) or is_from_transformers(model)
 
 
 def adapted(model: Any) -> Any:
     """The model in the common convention. A user's own adapter has it already."""
-    if family_of(model):
+    if family_of(model := uncompiled(model)):
         return TorchvisionDetector(model)
     if is_from_transformers(model):
         from transformers import AutoImageProcessor
@@ -184,6 +210,10 @@ def adapted(model: Any) -> Any:
     if not callable(model):
         raise InputError(f"The detector is a {type(model).__name__}; pass a module or a function.")
     return model
+
+
+def uncompiled(model: Any) -> Any:
+    return getattr(model, "_orig_mod", model)
 
 
 def is_from_transformers(model: object) -> bool:

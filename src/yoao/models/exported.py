@@ -32,9 +32,13 @@ class Exported(nn.Module):
         if len(inputs) != 1:
             raise InputError(f"The program takes {len(inputs)} inputs; export one that takes one.")
         for node in program.graph.nodes:
-            # The flag is the sixth argument of batch_norm, and the third of dropout.
-            place = {"batch_norm": 5, "dropout": 2}.get(getattr(node.target, "_opname", ""))
-            if place and node.args[place] is True:
+            schema = getattr(node.target, "_schema", None)
+            given = (
+                dict(zip((a.name for a in schema.arguments), node.args, strict=False))
+                if schema
+                else {}
+            )
+            if True in (given.get("train"), given.get("training")):
                 raise InputError("The program was exported in training mode; export model.eval().")
         example = next(node for node in program.graph.nodes if node.name == inputs[0])
         batch, *shape = example.meta["val"].shape
@@ -43,7 +47,15 @@ class Exported(nn.Module):
         if not isinstance(batch, int):
             limits: Any = program.range_constraints[batch.node.expr]
             self.least, self.most = int(limits.lower), int(min(float(limits.upper), 2**31))
-        self.module = program.module()
+        self.program, self.module = program, program.module()
+
+    def on(self, device: torch.device) -> "Exported":
+        """A graph can name the device that it was exported on, which `to` would leave."""
+        from torch.export.passes import move_to_device_pass
+
+        tensors = self.state_dict()  # perhaps other weights than the program's
+        (moved := Exported(move_to_device_pass(self.program, device))).load_state_dict(tensors)
+        return moved
 
     def forward(self, inputs: Tensor) -> Tensor:
         scores = []

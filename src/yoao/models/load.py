@@ -16,8 +16,10 @@ from torch import nn
 from yoao.core.classifier import Model
 from yoao.core.seeds import own_random_numbers
 from yoao.errors import InputError, brief
-from yoao.models.exported import from_export
-from yoao.models.hubs import from_hugging_face, from_timm, from_torchvision
+from yoao.models.exported import Exported, from_export
+from yoao.models.timm_hub import from_timm
+from yoao.models.torchvision_hub import from_torchvision
+from yoao.models.transformers_hub import from_hugging_face
 from yoao.models.weights import Checkpoint, Renewal
 
 HUBS = {"timm": from_timm, "hf": from_hugging_face, "torchvision": from_torchvision}
@@ -90,6 +92,8 @@ def built(module: Callable[[], ModuleType], folder: Path, place: str, function: 
 
 
 def on_device(model: Model, device: torch.device) -> Model:
+    if isinstance(model, Exported):
+        return model.on(device)
     return model.to(device) if isinstance(model, nn.Module) else model
 
 

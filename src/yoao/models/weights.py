@@ -100,15 +100,15 @@ class Checkpoint:
 
 @dataclass(frozen=True)
 class Renewal:
-    """Fresh weights, except for those in `kept` that still fit."""
+    """Fresh weights, except for those in `tensors` that still fit."""
 
     classes: int | None
-    kept: Mapping[str, Tensor]
+    tensors: Mapping[str, Tensor]
 
     def fitted(self, build: Callable[[int | None], nn.Module]) -> nn.Module:
         model = build(self.classes)
         own = model.state_dict()
-        fitting = {n: v for n, v in self.kept.items() if n in own and v.shape == own[n].shape}
+        fitting = {n: v for n, v in self.tensors.items() if n in own and v.shape == own[n].shape}
         model.load_state_dict(own | fitting)
         return model
 

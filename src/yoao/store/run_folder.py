@@ -23,13 +23,18 @@ from yoao.store.identity import differences
 FORMAT_VERSION = 1
 MANIFEST, SUMMARY, PIECES, LOCK = "run.json", "summary.json", "pools", ".lock"
 RESULTS = "results.csv", "images", "originals"
+WEIGHTS, CHECKPOINT, PERTURBATION = (
+    "model.safetensors",
+    "checkpoint.safetensors",
+    "perturbation.npy",
+)
 CONTENTS = {
     "attack": RESULTS,
     "evaluate": RESULTS,
     "compare": (*RESULTS, "compare.csv", "methods"),
     "detect": (*RESULTS, "detections.csv"),
-    "train": ("model.safetensors", "checkpoint.safetensors", "history.csv", "evaluation"),
-    "universal": (*RESULTS, "perturbation.npy", "perturbation.png", "checkpoint.safetensors"),
+    "train": (WEIGHTS, CHECKPOINT, "history.csv", "evaluation"),
+    "universal": (*RESULTS, PERTURBATION, "perturbation.png", CHECKPOINT),
     "reproduce": ("table1.csv", "curves.csv", *(f"figure{number}.png" for number in range(6, 10))),
 }
 TEXT_COLUMNS = "id", "clean_name", "predicted_name", "label_name", "model"

@@ -23,6 +23,7 @@ from yoao.detection.precision import require_extra
 from yoao.detection.result import Detection
 from yoao.detection.runner import DetectionRunner, SceneOutcome, detection_settings
 from yoao.errors import InputError
+from yoao.models.detectors import HuggingFaceDetector
 from yoao.training.course import Course
 from yoao.training.trainer import Trainer
 
@@ -58,9 +59,9 @@ class Likelihood(nn.Module):
 
     @contextmanager
     def _giving_losses(self, device: torch.device) -> Iterator[None]:
-        """Detectors do so only in training mode, which an attack must not bring to statistics or
-        dropout. Its passes all draw the same random numbers, and so the same proposals."""
-        if self.training:
+        """Most detectors do so only in training mode, which an attack must keep from statistics
+        and dropout. Its passes all draw the same random numbers, and so the same proposals."""
+        if self.training or isinstance(self.detector, HuggingFaceDetector):
             yield
             return
         try:

@@ -1,0 +1,53 @@
+"""A command's detector, images and annotations."""
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from torch import Tensor
+
+from yoao.cli.job import Job
+from yoao.core.classifier import Classifier
+from yoao.data.coco import Annotations
+from yoao.data.scenes import scenes_of
+from yoao.detection.aim import Aim
+from yoao.detection.scene import Scene
+from yoao.models.detectors import adapted
+from yoao.store.identity import model_identity
+
+
+class SceneJob(Job):
+    annotations: Annotations | None
+
+    @property
+    def label_file(self) -> Path | None:
+        return self.options.annotations
+
+    def on_rows(self, rows: Sequence[int]) -> Self:
+        other = super().on_rows(rows)
+        other.annotations = self.annotations and self.annotations.subset(rows)
+        return other
+
+    def _read(self, path: Path, labels: Path | None, limit: int | None) -> None:
+        self.model, self.annotation_file = adapted(self.model), labels
+        self.data, self.annotations = scenes_of(path, labels, self.model, limit)
+
+    def identify(self, classifier: Classifier) -> dict[str, Any]:
+        """Also settles the annotations' labels, for which the detector has to be asked."""
+        scene = Scene(self.model, Aim())
+
+        def answer(x: Tensor) -> Tensor:
+            scene.begin(0)
+            classifier.alongside(scene)(x)
+            return scene.detections(x[0]).scores.sort(descending=True).values[None]
+
+        identity = model_identity(classifier, self.data.shape, (0, 1), answer)
+        self.annotations = self.annotations and self.annotations.labelled_for(*scene.classes)
+        return identity
+
+    def manifest(self, classifier: Classifier, settings: dict[str, Any]) -> dict[str, Any]:
+        manifest, file = super().manifest(classifier, settings), self.annotation_file
+        digest = file and hashlib.sha256(file.expanduser().read_bytes()).hexdigest()
+        manifest["identity"]["annotation file"] = digest
+        return manifest | {"annotations": file and str(file)}
