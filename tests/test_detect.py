@@ -156,6 +156,22 @@ def test_the_callers_state_is_left_as_found():
     assert torch.equal(image, IMAGE) and torch.equal(state, torch.get_rng_state())
 
 
+def test_a_model_behind_a_function_is_attacked_in_evaluation_mode():
+    model, modes = copy.deepcopy(MODEL).train(), []
+    model.register_forward_hook(lambda *_: modes.append(model.training))
+    assert yoao.detect(lambda images: model(images), [IMAGE]).success.all()
+    assert model.training and not any(modes)
+
+
+def test_a_dataset_with_random_flips_is_refused():
+    class Flipping(list):
+        def __getitem__(self, row):
+            return IMAGE.flip(2) if torch.rand(()) < 0.5 else IMAGE, {"boxes": [], "labels": []}
+
+    with pytest.raises(yoao.InputError, match="random transforms"):
+        yoao.detect(MODEL, Flipping([0]))
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

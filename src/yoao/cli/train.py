@@ -81,6 +81,8 @@ def prepared(
     if isinstance(job, SceneJob):
         tuner = DetectorTrainer(job.model, job.data, job.annotations, course, *place)
         scenes = test_data(tuner, job)
+        assert scenes.annotations
+        scenes.annotations = scenes.annotations.labelled_for(*tuner.known_classes)
         runner = tuner.attack(scenes.data, scenes.annotations, STEPS_JUDGED)
         return tuner, scenes, lambda inner: detect_into(inner, scenes, runner, False, [])
     trainer = Trainer(job.model, Indexed.of(job.data, None), course, *place)

@@ -113,7 +113,7 @@ def labels_of_categories(
     raise InputError(
         f"It is not clear which of the detector's classes the category {stranger} "
         f"({categories[stranger]}) is; give the model a `class_names` list with "
-        "the annotations' names."
+        "the annotations' names, or for training a new head with --classes."
     )
 
 

@@ -11,6 +11,7 @@ from PIL.Image import Image
 from torch import Tensor
 
 from yoao.core.samples import Samples
+from yoao.core.seeds import own_random_numbers, random_state
 from yoao.data.coco import Annotation, Annotations, read_coco
 from yoao.data.encoded import Request, from_encoded
 from yoao.data.folders import find_images
@@ -67,7 +68,13 @@ def from_memory(items: Any) -> tuple[ImageSet, list[Any] | None]:
         raise InputError(
             "Pass the images as a folder, a batch, or a list or Dataset with at least one image."
         )
-    paired = isinstance(items[0], tuple | list)
+    with own_random_numbers(0, cpu := torch.device("cpu")):
+        before, paired = random_state(cpu), isinstance(items[0], tuple | list)
+        if paired and random_state(cpu) != before:
+            raise InputError(
+                "The Dataset draws random numbers, so an image could be parted from its boxes; "
+                "pass it without random transforms."
+            )
 
     def pixels(rows: Sequence[int]) -> Tensor:
         return torch.stack([as_image(items[row][0] if paired else items[row]) for row in rows])

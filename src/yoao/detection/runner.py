@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from yoao.attacks.custom import AttackFunction
 from yoao.core.objects import Objects, overlaps
@@ -83,7 +83,11 @@ class DetectionRunner(Runner):
                 "The one mask with a name is 'objects', and for fabricate it needs a box."
             )
         self.scene, self.annotations, self.mask = Scene(detector, aim), annotations, mask
-        super().__init__(self.scene, data, None, settings)
+        # A function hides its modules, and the classifier looks for them only behind a function.
+        is_module = isinstance(detector, nn.Module)
+        super().__init__(self.scene if is_module else self.scene.forward, data, None, settings)
+        if self.classifier.dtype is None:  # Without weights to go by, the images stay put.
+            self.classifier.device = data.pixels([0]).device
 
     def solve(self, samples: Samples) -> SceneOutcome:
         self.scene.begin(samples.start)

@@ -126,7 +126,8 @@ class DetectorTrainer(Trainer):
         runner = self.attack(*self.held_out_scenes, STEPS_WATCHED if attack else 1)
         outcomes: list[SceneOutcome] = []
         runner.run(outcomes.append)  # type: ignore[arg-type]
-        self.annotations = self.annotations.labelled_for(*runner.scene.classes)
+        self.known_classes = runner.scene.classes
+        self.annotations = self.annotations.labelled_for(*self.known_classes)
         self.classes, done = 2, Detection.of(outcomes, runner.annotations, 0.5)
         return done.map_clean or 0.0, done.map_attacked or 0.0
 
