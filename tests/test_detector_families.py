@@ -15,6 +15,7 @@ import toys
 import yoao
 import zoo
 from scenes import digit_scenes, small_fcos
+from yoao.core.smoothing import Smoothing
 from yoao.data.coco import Annotation
 from yoao.models.detectors import adapted, log_odds_of_softmax
 from yoao.training.detectors import Likelihood
@@ -99,6 +100,16 @@ def test_a_detectors_own_random_draws_do_not_multiply_the_passes():
     model.register_forward_pre_hook(lambda _, inputs: passes.append(len(inputs) == 2))
     yoao.train(model, IMAGES * 3, TRUTH * 3, eps=0.03, epochs=1, batch_size=5)
     assert sum(passes) == 4  # a gradient, two trials, and the training pass
+
+
+@pytest.mark.parametrize("attention", [False, True])
+def test_softened_attention_keeps_the_values_and_sees_hidden_tokens(attention):
+    query, keys = torch.full((1, 1, 1, 1), 30.0), torch.tensor([1.0, 0]).view(1, 1, 2, 1)
+    values = torch.tensor([2.0, 5]).view_as(keys).requires_grad_()
+    with Smoothing(1.0, 1, attention):
+        output = torch.nn.functional.scaled_dot_product_attention(query, keys, values)
+    hidden = torch.autograd.grad(output, values)[0].flatten()[1].log()
+    assert output == 2 and hidden.item() == pytest.approx(-10 if attention else -30, abs=1e-2)
 
 
 def test_log_odds_do_not_saturate():

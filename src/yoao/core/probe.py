@@ -73,6 +73,7 @@ class Probe:
         self.doubt = 0.0
         self.substitute: Classifier | None = None  # gives the gradients in the model's place
         self.bypass: str | None = None
+        self.softens_attention = False  # whenever ReLUs are smoothed
         self._may_smooth, self._alive = True, False
         self._fit_batch = batch_size is None
         # Small enough for any model, until `prepare` has measured this one.
@@ -225,7 +226,7 @@ class Probe:
     def _call_for_gradient(self, x: Tensor, smoothing: float) -> Tensor:
         with ExitStack() as stack:
             if smoothing and self._may_smooth:
-                stack.enter_context(Smoothing(smoothing, len(x)))
+                stack.enter_context(Smoothing(smoothing, len(x), self.softens_attention))
             if self.substitute:
                 stand_in = self.substitute(x.view(-1, *self.shape).to(self.substitute.device))
                 return with_gradient_of(self._call(x.detach()), stand_in.to(x.device))

@@ -2,9 +2,10 @@
 
 A ReLU network's exact gradient describes one tiny facet. Over the length of a real perturbation,
 the units near zero switch on and off. Giving each unit a slope that rises gradually through zero
-estimates the average gradient over that length. Sharp attention hides the tokens that a
-perturbation will bring into view, so its gradient is taken at a higher temperature. The forward
-values do not change.
+estimates the average gradient over that length. The forward values do not change.
+
+A detector's sharp attention hides the tokens that a perturbation will bring into view, so its
+gradient is taken at a higher temperature. On a vision transformer's classes that does harm.
 """
 
 from collections.abc import Callable, Sequence
@@ -44,9 +45,9 @@ class RampedRelu(torch.autograd.Function):
 class Smoothing(TorchFunctionMode):
     """Each ReLU's slope goes from 0 to 1 over `width` times its layer's mean magnitude."""
 
-    def __init__(self, width: float, rows: int) -> None:
+    def __init__(self, width: float, rows: int, attention: bool = False) -> None:
         super().__init__()
-        self.width, self.rows = width, rows
+        self.width, self.rows, self.attention = width, rows, attention
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -56,7 +57,7 @@ class Smoothing(TorchFunctionMode):
             z = args[0]
             if z.requires_grad and z.ndim > 1 and len(z) == self.rows:
                 return RampedRelu.apply(z, self.width, kwargs.get("inplace", IN_PLACE[func]))
-        if func is F.scaled_dot_product_attention and args and args[0].requires_grad:
+        if self.attention and func is F.scaled_dot_product_attention and args:
             with torch.no_grad():
                 exact = func(*args, **kwargs)
             temperature = 1 + min(2.5 * self.width, 2)

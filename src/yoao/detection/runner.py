@@ -123,6 +123,7 @@ class DetectionRunner(Runner):
 
     def set_up(self, probe: Probe, head: Threat) -> None:
         """No tuned view: frozen batch norm leaves it little to fold, and bfloat16 moves boxes."""
+        probe.softens_attention = True
 
 
 def inside(boxes: Tensor, shape: torch.Size) -> Tensor:
