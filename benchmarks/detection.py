@@ -5,6 +5,7 @@ import copy
 import io
 import json
 import statistics
+from functools import partial
 
 import numpy as np
 import torch
@@ -104,34 +105,34 @@ def confident(found):
     return {key: values[found["scores"] > 0.5] for key, values in found.items()}
 
 
-def on_coco(device, entrants):
+def on_coco(device, entrants, count=None):
     """Each entrant maps (reference, our model, image) to an image. They take turns on each."""
     reference, ours = (
-        Detr().eval().to(device),
+        Detr().requires_grad_(False).to(device),
         yoao.load_model("hf:facebook/detr-resnet-50").to(device),
     )
     entrants = {"clean": lambda reference, ours, image: image} | entrants
     found, seconds = {name: {} for name in entrants}, dict.fromkeys(entrants, 0)
-    for key, image in (images := coco_images(device)).items():
+    for key, image in (images := dict(list(coco_images(device).items())[:count])).items():
         for name, attack in entrants.items():
             example, took = timed(lambda: attack(reference, ours, image), device)  # noqa: B023
             assert (example.to(device) - image).abs().max() <= EPS * 1.0001
             found[name][key], seconds[name] = reference.found(example), seconds[name] + took
     yield "DETR, Linf 8/255", "mAP", "Detections above 0.5", "Seconds per image"
     for name in entrants:
-        count = sum(len(confident(one)["scores"]) for one in found[name].values())
-        yield name, f"{coco_map(found[name]):.1%}", count, f"{seconds[name] / len(images):.1f}"
+        kept = sum(len(confident(one)["scores"]) for one in found[name].values())
+        yield name, f"{coco_map(found[name]):.1%}", kept, f"{seconds[name] / len(images):.1f}"
 
 
 def within_budget(**options):
     return lambda _, ours, image: yoao.detect(ours, [image], eps=EPS, **options).adversarial[0]
 
 
-def beside_art(device):
+def beside_art(device, count=None):
     def art(reference, _, image):
         return art_pgd(reference, image, confident(reference.found(image)))
 
-    return on_coco(device, {"yoao, steps=3": within_budget(steps=3), "ART's PGD": art})
+    return on_coco(device, {"yoao, steps=3": within_budget(steps=3), "ART's PGD": art}, count)
 
 
 def ten_steps(device):
@@ -171,6 +172,7 @@ def fine_tuning(device, eps=0.1, count=8000, epochs=4):
 
 BENCHMARKS = {
     "detect/art": beside_art,
+    "detect/art-speed": partial(beside_art, count=3),
     "detect/budget": ten_steps,
     "detect/one-object": one_object,
     "detect/fine-tuning": fine_tuning,
