@@ -19,10 +19,10 @@ HERE = Path(__file__).resolve().parent
 # A model's SPEC and data, and for each job the inputs that keep a command busy for over 30 seconds.
 CASES = {
     "mlp": (f"{HERE}/zoo.py:mlp", "mnist", [10_000] * 4),
-    "resnet20": (f"{HERE}/zoo.py:resnet20", "cifar10/test.npz", [10_000, 2500, 8000, 4000]),
-    "resnet50": ("hf:microsoft/resnet-50", "imagenet", [150, 32, 100, 100]),
-    "vgg16": ("timm:vgg16.tv_in1k", "imagenet", [60, 12, 60, 60]),
-    "vit": ("hf:google/vit-base-patch16-224", "imagenet", [40, 8, 24, 24]),
+    "resnet20": (f"{HERE}/zoo.py:resnet20", "cifar10/test.npz", [10_000, 2500, 8000, 2000]),
+    "resnet50": ("hf:microsoft/resnet-50", "imagenet", [130, 28, 70, 32]),
+    "vgg16": ("timm:vgg16.tv_in1k", "imagenet", [48, 12, 36, 10]),
+    "vit": ("hf:google/vit-base-patch16-224", "imagenet", [26, 7, 18, 6]),
 }
 JOBS = "once", "tight", "pgd", "evaluate"
 
@@ -48,9 +48,13 @@ def breakdown(name, small, device):
     parts = "Passes", "Arithmetic", "Decoding", "Writing", "Report", "Start-up"
     yield name, "N", "Python", "Command", *parts, "In passes"
     for job, largest in zip(JOBS, counts, strict=True):
-        for count in [n for n in (1, 100) if 20 * n < largest or n == 1] if small else [largest]:
+        for count in [1, 100][: 1 if data == "imagenet" else 2] if small else [largest]:
             inputs = yoao.load_data(zoo.data_root() / data, model, limit=count)
-            options = {"eps": "1/255"} if job == "evaluate" else {"method": job}
+            options = (
+                {"eps": "4/255" if data == "imagenet" else "2/255"}
+                if job == "evaluate"
+                else {"method": job}
+            )
             verb = "evaluate" if job == "evaluate" else "attack"
             python = timed(partial(getattr(yoao, verb), model, inputs, **options), device)[1]
             flags = (f"--{key}={value}" for key, value in (options | {"limit": count}).items())
