@@ -98,6 +98,13 @@ def test_a_small_job_pays_for_no_set_up():
     assert yoao.attack(toys.network(), toys.images(1), method="yoao-released").forwards == 2
 
 
+@pytest.mark.parametrize("count", [1, 8])
+def test_a_few_large_inputs_pay_for_no_set_up(count):
+    shape = 3, 128, 128
+    result = yoao.attack(toys.linear(shape=shape), toys.images(count, shape), method="fgsm")
+    assert result.forwards.tolist() == [2] * count
+
+
 @pytest.mark.parametrize(("method", "norm"), toys.METHODS_AND_NORMS)
 @pytest.mark.parametrize("precision", ["auto", "full"])
 def test_verdicts_hold_after_a_search_in_bfloat16(

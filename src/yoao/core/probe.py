@@ -23,6 +23,7 @@ Passes = tuple[Tensor, Tensor]
 # Tuning costs a few passes and a copy of the weights. It pays once gradient passes have moved
 # about this many bytes of activations.
 WORTH_TUNING_BYTES = 100 << 20
+FEWEST_PASSES = 24  # Whatever the model, fewer cannot repay the four that setting up takes.
 HALF_ERROR = 0.02  # the most that bfloat16 may move the logits, as a share of their spread
 DRAWS = 8  # of a randomised model, for each answer or gradient of a search
 BYPASSES = "where cut", "always"
@@ -82,7 +83,8 @@ class Probe:
 
     def prepare(self, x: Tensor, count: int, gradients: int, allow_half: bool) -> None:
         """Fit the batch size, and tune the model if `gradients` for `count` inputs repay that."""
-        if count * max(gradients // 4, 1) <= self._safe_batch_size:
+        few = count * max(gradients, 1) <= FEWEST_PASSES
+        if few or count * max(gradients // 4, 1) <= self._safe_batch_size:
             return
         rows = slice(min(2, self.batch_size))
         x = x[rows]
