@@ -8,17 +8,20 @@ from torch import nn
 
 import yoao
 from peers import PEERS, Counted
-from yoao.core.tuning import Recorder, TunedView, has_fast_bfloat16
+from yoao.core.tuning import Recorder, TunedView
 
 
 class Optimised(nn.Module):
-    """The model as yoao tunes it, to show how much of a lead is the engine's."""
+    """The model as yoao tunes it, to show how much of a lead is the engine's.
 
-    def __init__(self, model, images, half):
+    Without bfloat16, in which the peers' DeepFools leave a quarter of the inputs unfooled.
+    """
+
+    def __init__(self, model, images):
         super().__init__()
         with torch.no_grad(), Recorder() as recorder:
             model(images[:2])
-        self.model, self.view = model, TunedView(recorder, half)
+        self.model, self.view = model, TunedView(recorder, half=False)
 
     def forward(self, images):
         with self.view.applied(images.device):
@@ -71,7 +74,7 @@ class Peer:
 
     def run(self, model, images, labels, targets):
         if self.optimised:
-            model = Optimised(model, images, has_fast_bfloat16(images.device))
+            model = Optimised(model, images)
         model, classes = Counted(model), labels if targets is None else targets
         # The batch sizes at which the peers ran fastest on a CPU; a GPU wants larger ones.
         size = (8 if images[0].numel() > 10_000 else 64) * (8 if images.is_cuda else 1)

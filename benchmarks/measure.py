@@ -34,5 +34,6 @@ def score(model, images, adversarial, classes, norm, targeted=False):
     return {
         "success": success.float().mean().item(),
         "saved": fooled(through_png(adversarial)).float().mean().item(),
+        "distances": distance,
         "median": distance.median().item(),
     }

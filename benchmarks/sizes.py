@@ -72,7 +72,7 @@ def compiled(device):
     for build, count in (zoo.resnet20, 64), (zoo.resnet50, 4):
         model, images, _ = zoo.correctly_classified(build, count)
         model, images = model.to(device).requires_grad_(False), images.to(device)
-        tuned, fast = Optimised(model, images, half=False), torch.compile(model, dynamic=True)
+        tuned, fast = Optimised(model, images), torch.compile(model, dynamic=True)
 
         def gradient(network, images=images):
             x = images.clone(memory_format=torch.channels_last).requires_grad_()

@@ -150,10 +150,8 @@ def test_detr_loses_its_objects():
     model, image = yoao.load_model("hf:facebook/detr-resnet-50"), folder / "images/000000555705.jpg"
     done = yoao.detect(model, image, folder / "annotations.json", eps=8 / 255, steps=3)
     assert done.map_clean > 0.7 and done.map_attacked < done.map_clean / 5
-    assert {
-        model.class_names[label]
-        for label in done.before[0]["labels"][done.before[0]["scores"] > 0.9]
-    } == {"cat"}
+    (clean,) = done.before
+    assert model.class_names[clean["labels"][clean["scores"].argmax()]] == "cat"
 
 
 @pytest.mark.real

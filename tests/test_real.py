@@ -99,4 +99,4 @@ def test_tight_is_as_tight_as_a_peer_with_many_more_gradients(build, peer, optio
     theirs = measure.score(model, x, peers.PEERS[f"adv-lib {peer}"](model, x, y), y, norm)
     ours = yoao.attack(model, x, y, method="tight", **{"levels": None} | options)
     assert ours.success.all()
-    assert (ours.distance / torch.tensor(theirs["distances"])).clamp(min=0.5).mean() <= 1.01
+    assert (ours.distance / theirs["distances"]).clamp(min=0.5).mean() <= 1.01

@@ -221,19 +221,20 @@ def test_a_resumed_run_gives_the_same_weights(train, monkeypatch, stop_after):
 
 def test_two_workers_take_the_steps_of_one(train, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
+    exact = "--precision", "full"  # bfloat16 rounds half a batch in another way.
     for recipe in "igr", "once":
         words = ["--model", "toys:linear", "--data", "train.npz", *TRAIN, "--recipe", recipe]
-        shared = ["--out", recipe, "--workers", "2"]
+        shared = ["--out", recipe, "--workers", "2", *exact]
         subprocess.run([sys.executable, "-m", "yoao", "train", *words, *shared], check=True)
-    train("--recipe", "igr", model="toys:linear")
+    train("--recipe", "igr", *exact, model="toys:linear")
     weights = (load_file(f"{folder}/model.safetensors") for folder in ("run", "igr"))
     torch.testing.assert_close(*weights, rtol=1e-3, atol=1e-5)
     assert summary("once")["history"][-1]["loss"] < summary("once")["history"][0]["loss"]
 
 
 def test_a_hub_model_gets_a_new_head_on_its_own_body():
-    from yoao.models.hubs import from_timm
     from yoao.models.load import renew
+    from yoao.models.timm_hub import from_timm
     from yoao.models.weights import Renewal
 
     model = from_timm("resnet10t", Renewal(None, {}))
