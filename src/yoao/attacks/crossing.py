@@ -1,5 +1,6 @@
 """Finds where a ray crosses the decision boundary, with forward passes only."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -72,13 +73,14 @@ def find_crossing(
     *,
     tolerance: float,
     trials: int = 14,
+    patience: float = math.inf,
 ) -> tuple[Tensor, Tensor]:
     """Points just beyond the crossing, and which rows have one.
 
     `margin` is the margin at the ray's start, and `first` the gain to try first. A row stops when
-    another trial would save under `tolerance` of its distance. A row whose ray does not cross gets
-    its most promising point. The trials go to the caller's own model, so the last successful one
-    is also the example's confirmation.
+    another trial would save under `tolerance` of its distance. A row whose ray does not cross,
+    or not within `patience` times `first`, gets its most promising point. The trials go to the
+    caller's own model, so the last successful one is also the example's confirmation.
     """
     ends, found = ray.threat.x.clone(), torch.zeros_like(margin, dtype=torch.bool)
     rows, zero = problem.all_rows(), torch.zeros_like(margin)
@@ -100,7 +102,8 @@ def find_crossing(
         # A crossing far past the first guess is far from minimal too, and worth less polish.
         slack = tolerance * (bracket.far.gain / first[rows]).clamp(1, 2) ** 2
         saves = distance * (1 + slack) < bracket.far.distance
-        left = where(saves & (gain > bracket.near.gain))
+        hopeful = bracket.closed | (bracket.near.gain < patience * first[rows])
+        left = where(saves & hopeful & (gain > bracket.near.gain))
         if not len(left):
             break
         problem, ray, bracket = problem[left], ray[left], bracket[left]

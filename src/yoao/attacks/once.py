@@ -1,5 +1,6 @@
 """`once`: one gradient, then forward passes only."""
 
+import math
 from dataclasses import replace
 
 from torch import Tensor
@@ -14,12 +15,14 @@ from yoao.core.rows import where
 MARGIN_GRADIENT = Opening("margin", Goal.margin, smoothing=1.0)
 
 
-def once(problem: Problem, *, steps: int = 20, tolerance: float = 0.15) -> Tensor:
+def once(
+    problem: Problem, *, steps: int = 20, tolerance: float = 0.15, patience: float | None = None
+) -> Tensor:
     """Follow the margin's gradient at x, within the range and on the grid, until it crosses.
 
     One gradient gives a good direction but a poor length, so the length is searched for, to within
-    `tolerance`. A row whose ray never crosses starts again from the ray's most promising point,
-    until it has had `steps` gradients.
+    `tolerance`. A row whose ray never crosses, or not within `patience` times the linear model's
+    guess, starts again from the ray's most promising point, until it has had `steps` gradients.
     """
     points, rows = problem.x.clone(), problem.all_rows()
     logits, gradient = problem.clean, problem.opening
@@ -31,7 +34,10 @@ def once(problem: Problem, *, steps: int = 20, tolerance: float = 0.15) -> Tenso
         problem.count_step()
         margin = problem.goal.margin(logits).abs()
         ray = Ray.up(-gradient, replace(problem.threat, x=start))
-        ends, found = find_crossing(problem, ray, margin, margin, tolerance=tolerance)
+        limit = patience if patience and step < steps - 1 else math.inf
+        ends, found = find_crossing(
+            problem, ray, margin, margin, tolerance=tolerance, patience=limit
+        )
         points[rows] = ends
         left = where(~found & (ends != start).any(1))
         if not len(left):
