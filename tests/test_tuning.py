@@ -10,6 +10,7 @@ import toys
 import yoao
 from yoao.attacks import METHODS
 from yoao.core import probe
+from yoao.core.classifier import Classifier
 from yoao.core.smoothing import Smoothing
 from yoao.core.tuning import Recorder, TunedView
 
@@ -170,3 +171,15 @@ def test_a_checkpointed_model(always_tune, method, count):
     result = yoao.attack(lambda u: checkpoint(network, u, use_reentrant=False), x, method=method)
     ratio = result.distance / yoao.attack(network, x, method=method).distance
     assert result.success.all() and ratio.median() < 1.1
+
+
+@pytest.mark.parametrize("flatten", [torch.flatten, lambda z, _: z.view(len(z), -1)])
+def test_only_a_batch_that_repays_it_is_reordered(flatten):
+    seen, x = [], toys.images(40)
+    model = Wired(lambda m, u: flatten(m.conv(u), 1)[:, :5] + m.wide(u).mean((2, 3))[:, :5])
+    model.wide = nn.Conv2d(3, 1000, 7)  # 766 times the entries of an input
+    model.register_forward_pre_hook(lambda _, u: seen.append((len(u[0]), u[0].is_contiguous())))
+    classifier = Classifier(model, None, x.device)
+    with classifier.borrowed(0):
+        torch.testing.assert_close(classifier(x[:1]), classifier(x)[:1])
+    assert seen[:2] == [(1, True), (40, False)]

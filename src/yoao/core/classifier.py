@@ -1,5 +1,6 @@
 """The caller's model as a function from a batch of inputs to logits."""
 
+import math
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +18,8 @@ from yoao.errors import InputError, brief
 
 Model = Callable[[Tensor], Any]
 Normalize = tuple[float | Sequence[float], float | Sequence[float]]
+# In channels-last order, each pass reorders the kernels too. An input entry repays about so many.
+KERNEL_ENTRIES_REPAID = 500
 VOTES = 33  # the draws of a randomised model that decide a verdict
 
 
@@ -60,7 +63,7 @@ class Classifier:
         self.notes: dict[str, None] = {}
         self.randomised = self.single_score = False
         self.device, self.dtype = device, None
-        self.channels_last = False
+        self.channels_last, self._kernel_entries = False, 0
         self._gives_probabilities: bool | None = None
         self._output_dtype = torch.float32
         self._modes: dict[nn.Module, bool] = {}
@@ -160,18 +163,20 @@ class Classifier:
 
     def _scores(self, inputs: Tensor) -> Tensor:
         # The same values in another memory order: the model and its function stay as they are.
-        reorder = self.channels_last and inputs.ndim == 4
+        repaid = self._kernel_entries <= KERNEL_ENTRIES_REPAID * inputs.numel()
+        reorder = self.channels_last and repaid and inputs.ndim == 4
         layout = torch.channels_last if reorder else torch.contiguous_format
         try:
             # A copy, since some models normalise their input in place.
             output = self.model(inputs.clone(memory_format=layout))
         except Exception as error:
-            explained = isinstance(error, InputError) or out_of_memory(error)
-            if explained or self._gives_probabilities is not None:
+            if isinstance(error, InputError) or out_of_memory(error):
                 raise
             if reorder:  # such as a model that flattens with `view`
                 self.channels_last = False
                 return self._scores(inputs)
+            if self._gives_probabilities is not None:
+                raise
             if "Inference tensors" in str(error):
                 raise InputError(
                     "The model was built under torch.inference_mode(), so it gives no gradients; "
@@ -199,7 +204,12 @@ class Classifier:
         new = {module: module.training for module in root.modules() if module not in self._modes}
         self._modes |= new
         if self._gives_probabilities is None and isinstance(self.model, nn.Module):
-            self.channels_last = any(isinstance(module, nn.Conv2d) for module in new)
+            convolutions = (module for module in new if isinstance(module, nn.Conv2d))
+            self._kernel_entries = sum(
+                c.in_channels * c.out_channels * math.prod(c.kernel_size) // c.groups
+                for c in convolutions
+            )
+            self.channels_last = self._kernel_entries > 0
         if any(isinstance(module, _BatchNorm) and module.running_mean is None for module in new):
             self.notes[
                 "The model has a batch norm without running statistics, so a verdict holds only "

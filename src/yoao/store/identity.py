@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from yoao.core.classifier import Classifier
+from yoao.core.heap import reusing_freed_memory
 
 # These change a result by no more than rounding, and are what one changes after a crash.
 FREE_SETTINGS = {"batch_size"}
@@ -48,7 +49,7 @@ def model_identity(
 ) -> dict[str, Any]:  # fmt: skip
     """`answer` stands in where the logits say too little."""
     x = fixed_input(torch.Size(shape).numel(), bounds).view(1, *shape).to(classifier.device)
-    with classifier.borrowed(seed=0):
+    with classifier.borrowed(seed=0), reusing_freed_memory():
         first, second = ((answer or classifier)(x)[0, :32].nan_to_num(0, 0, 0) for _ in range(2))
     steady = first.shape == second.shape and first.allclose(second)
     return {"weights": weights_digest(classifier.model).hex(), "answer": first.tolist() * steady}
