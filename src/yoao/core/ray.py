@@ -80,31 +80,35 @@ class Ray:
         found_t, found = t.clone(), torch.zeros_like(t)
         ray, rows = self, torch.arange(len(t), device=t.device)
         low, high = torch.zeros_like(t), torch.full_like(t, torch.inf)
-        last_t, last = t, torch.zeros_like(t)
+        last_t, last = kept_t, kept = t, torch.zeros_like(t)
         busy = torch.ones_like(t, dtype=torch.bool)
         for _ in range(40):
             got = measure(ray, t)
             enough, open_ended = got >= wanted, high.isinf()
             keep = busy & (enough | open_ended)
-            found_t[rows], found[rows] = t.where(keep, found_t[rows]), got.where(keep, found[rows])
+            kept_t, kept = t.where(keep, kept_t), got.where(keep, kept)
             low, high = low.where(enough, t), t.where(enough, high)
-            saturated = open_ended & (got > 0) & (got <= last) & (t > 100 * last_t)
-            met = enough & (got <= wanted * (1 + tolerance))
-            busy &= ~(met | saturated | (high <= low * (1 + tolerance / 16)) | (t >= 1 / TINY))
+            moved, excess = got > 0, got / wanted
+            saturated = open_ended & moved & (got <= last) & (t > 100 * last_t)
+            # On the grid a measure has stairs, and one that repeats has few left to choose from.
+            narrow = high / low <= torch.where(got == last, 1 + 4 * tolerance, 1 + tolerance / 16)
+            met = enough & (excess <= 1 + tolerance)
+            busy &= ~(met | saturated | narrow | (t >= 1 / TINY))
             if not (remaining := int(busy.sum())):
                 break
             power = ((got / last).log() / (t / last_t).log()).nan_to_num(1, 1, 1).clamp(min=1e-6)
-            factor = (wanted * (1 + tolerance / 2) / got).pow(1 / power).clamp(1 / 8, 128)
+            factor = (excess / (1 + tolerance / 2)).pow(-power.reciprocal()).clamp(1 / 8, 128)
             # Where nothing has moved yet, the measure is 0 and gives no slope.
-            proposal = t * factor.where(got > 0, 2.0)
-            inside = (proposal > low) & (proposal < high) & (got > 0)
+            proposal = t * factor.where(moved, 2.0)
+            inside = (proposal > low) & (proposal < high) & moved
             midpoint = (low.sqrt() * high.sqrt()).where(low > 0, high / 2)
             last_t, last, t = t, got, proposal.where(inside | high.isinf(), midpoint)
             if 2 * remaining <= len(busy):
-                left = where(busy)
-                state = rows, wanted, low, high, last_t, last, t, busy
-                rows, wanted, low, high, last_t, last, t, busy = (values[left] for values in state)
-                ray = ray[left]
+                found_t[rows], found[rows], left = kept_t, kept, where(busy)
+                state = torch.stack([wanted, low, high, last_t, last, kept_t, kept, t])[:, left]
+                wanted, low, high, last_t, last, kept_t, kept, t = state
+                ray, rows, busy = ray[left], rows[left], busy[left]
+        found_t[rows], found[rows] = kept_t, kept
         return found_t, found
 
     def _first_guess(self, gain: Tensor) -> Tensor:
