@@ -1,6 +1,7 @@
 """Whole commands: where their time goes, and how they scale."""
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -16,13 +17,12 @@ import zoo
 from entrants import timed
 
 HERE = Path(__file__).resolve().parent
-# A model's SPEC and data, and for each job the inputs that keep a command busy for over 30 seconds.
 CASES = {
-    "mlp": (f"{HERE}/zoo.py:mlp", "mnist", [10_000] * 4),
-    "resnet20": (f"{HERE}/zoo.py:resnet20", "cifar10/test.npz", [10_000, 2500, 8000, 2000]),
-    "resnet50": ("hf:microsoft/resnet-50", "imagenet", [130, 28, 70, 32]),
-    "vgg16": ("timm:vgg16.tv_in1k", "imagenet", [48, 12, 36, 10]),
-    "vit": ("hf:google/vit-base-patch16-224", "imagenet", [26, 7, 18, 6]),
+    "mlp": (f"{HERE}/zoo.py:mlp", "mnist"),
+    "resnet20": (f"{HERE}/zoo.py:resnet20", zoo.RESULTS / "cifar10-five-times.npz"),
+    "resnet50": ("hf:microsoft/resnet-50", "imagenet"),
+    "vgg16": ("timm:vgg16.tv_in1k", "imagenet"),
+    "vit": ("hf:google/vit-base-patch16-224", "imagenet"),
 }
 JOBS = "once", "tight", "pgd", "evaluate"
 
@@ -41,22 +41,45 @@ def command(device, name, spec, data, *options, folder=None, **environment):
         return times, json.loads(Path(scratch, folder or "run", "summary.json").read_text())
 
 
+def case(name):
+    """The model's SPEC and its data. CIFAR-10's test set is too small for a long run of `once`."""
+    spec, data = CASES[name]
+    if not (path := zoo.data_root() / data).exists():
+        path.parent.mkdir(exist_ok=True)
+        with np.load(zoo.data_root() / "cifar10/test.npz") as file:
+            np.savez(path, **{key: np.concatenate([values] * 5) for key, values in file.items()})
+    return spec, path
+
+
+def half_a_minute(call, most):
+    """The count of inputs on which `call` takes 30 to 40 seconds, or else `most`; and its time."""
+    count = 4
+    while (seconds := call(count)) < 30 and count < most:
+        count = min(
+            math.ceil(count * (min(3.5 / seconds, 12) if seconds < 2 else 35 / seconds)), most
+        )
+    return count, seconds
+
+
 def breakdown(name, small, device):
-    spec, data, counts = CASES[name]
-    model = yoao.load_model(spec).to(device)
-    yoao.attack(model, yoao.load_data(zoo.data_root() / data, model, limit=1))  # warm-up
+    spec, data = case(name)
+    model, photos = yoao.load_model(spec).to(device), data.name == "imagenet"
+    yoao.attack(model, yoao.load_data(data, model, limit=1))  # warm-up
     parts = "Passes", "Arithmetic", "Decoding", "Writing", "Report", "Start-up"
     yield name, "N", "Python", "Command", *parts, "In passes"
-    for job, largest in zip(JOBS, counts, strict=True):
-        for count in [1, 100][: 1 if data == "imagenet" else 2] if small else [largest]:
-            inputs = yoao.load_data(zoo.data_root() / data, model, limit=count)
-            options = (
-                {"eps": "4/255" if data == "imagenet" else "2/255"}
-                if job == "evaluate"
-                else {"method": job}
-            )
-            verb = "evaluate" if job == "evaluate" else "attack"
-            python = timed(partial(getattr(yoao, verb), model, inputs, **options), device)[1]
+    for job in JOBS:
+        verb = "evaluate" if job == "evaluate" else "attack"
+        options = {"method": job} if verb == "attack" else {"eps": "4/255" if photos else "2/255"}
+
+        def call(count, verb=verb, options=options):
+            inputs = yoao.load_data(data, model, limit=count)
+            return timed(partial(getattr(yoao, verb), model, inputs, **options), device)[1]
+
+        if small:
+            runs = [(count, call(count)) for count in ([1] if photos else [1, 100])]
+        else:
+            runs = [half_a_minute(call, len(yoao.load_data(data, model)))]
+        for count, python in runs:
             flags = (f"--{key}={value}" for key, value in (options | {"limit": count}).items())
             t, _ = command(device, verb, spec, data, *flags)
             figures = (
@@ -72,7 +95,7 @@ def breakdown(name, small, device):
 
 
 def other_commands(device):
-    spec, data, _ = CASES["mlp"]
+    spec, data = case("mlp")
     yield "mlp", "N", "Seconds", "Peak GB"
     for name, *options in (
         ("compare", "--methods", "once,tight,pgd"), ("train", "--eps", "0.1"),
@@ -85,24 +108,17 @@ def other_commands(device):
 
 def growth(device):
     yield "attack, ResNet-4B", "Seconds", "Peak GB"
-    with (
-        np.load(zoo.data_root() / "cifar10/test.npz") as file,
-        tempfile.TemporaryDirectory() as scratch,
-    ):
-        np.savez(
-            path := Path(scratch, "set.npz"),
-            **{k: np.concatenate([v] * 5) for k, v in file.items()},
-        )
-        for count in 5000, 50_000:
-            times, _ = command(device, "attack", f"{HERE}/zoo.py:resnet4b", path, "--limit", count)
-            yield f"{count} images", f"{times['wall']:.1f}", f"{times['peak']:.2f}"
+    for count in 5000, 50_000:
+        spec, data = f"{HERE}/zoo.py:resnet4b", case("resnet20")[1]
+        times, _ = command(device, "attack", spec, data, "--limit", count)
+        yield f"{count} images", f"{times['wall']:.1f}", f"{times['peak']:.2f}"
 
 
 def workers(device):
     yield "tight, ResNet-20, 3,072 images", "Seconds"
     for count in 1, 2:
         options = "--method", "tight", "--limit", 3072, "--workers", count
-        times, _ = command(device, "attack", *CASES["resnet20"][:2], *options, OMP_NUM_THREADS="1")
+        times, _ = command(device, "attack", *case("resnet20"), *options, OMP_NUM_THREADS="1")
         yield f"{count} single-threaded", f"{times['wall']:.1f}"
 
 

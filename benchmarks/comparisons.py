@@ -37,7 +37,7 @@ class Comparison:
             for _ in range(self.repeats)
         ]
         title, rows = f"{self.norm}, {len(images)} images", {}
-        yield title, "Fooled", "As PNG", "Median", "F", "B", "ms per image", "Time ratio"
+        yield title, "Fooled", "As PNG", "Median", "Mean", "F", "B", "ms per image", "Time ratio"
         for entrant, runs in zip(self.entrants, zip(*rounds, strict=True), strict=True):
             adversarial, _, forwards, backwards = runs[0]
             classes = targets if self.targeted else labels
@@ -46,9 +46,10 @@ class Comparison:
             )
             row["ms"] = 1000 * statistics.median(run[1] for run in runs) / len(images)
             shares = (f"{row[key]:.1%}" for key in ("success", "saved"))
+            sizes = f"{row['median']:.4g}", f"{row['distances'].mean():.3g}"
             passes = f"{forwards / len(images):.1f}", f"{backwards / len(images):.2f}"
             times = f"{row['ms']:.2f}", f"{row['ms'] / rows[self.entrants[0].name]['ms']:.1f}"
-            yield entrant.name, *shares, f"{row['median']:.4g}", *passes, *times
+            yield entrant.name, *shares, *sizes, *passes, *times
         if self.plot:
             plot_curve(rows, zoo.RESULTS / self.plot)
 
@@ -133,7 +134,8 @@ for model in (
     zoo.vit,
 ):
     count = {zoo.resnet18: 100, zoo.vgg16: 100, zoo.resnet50: 50, zoo.vit: 30}.get(model, 500)
-    BENCHMARKS[f"success/{model.__name__}"] = Comparison(model, count, [Ours(), Ours({"steps": 1})])
+    entrants = [Ours(), Ours({"steps": 1}), Ours({"patience": 20})]
+    BENCHMARKS[f"success/{model.__name__}"] = Comparison(model, count, entrants)
 for model in zoo.resnet20, zoo.cifar_lenet, zoo.mnist_lenet:
     entrants = [Ours({"steps": 1}), *ONE_STEP]
     BENCHMARKS[f"readings/{model.__name__}"] = Comparison(model, 500, entrants)

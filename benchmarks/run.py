@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 import peers
+from yoao.core.tuning import has_fast_bfloat16
 from zoo import RESULTS
 
 # Each has BENCHMARKS: by name, a function of the device that yields a header and then rows.
@@ -41,6 +42,7 @@ def circumstances(device):
     named = info.exists() and re.search(r"model name\s*: (.*)", info.read_text())
     processor = named[1] if named else platform.processor()
     hardware = f"{processor} ({torch.backends.cpu.get_cpu_capability()})"
+    hardware += ", with bfloat16" if has_fast_bfloat16(device) else ", without bfloat16"
     hardware += f", {torch.cuda.get_device_name(device)}" if device.type == "cuda" else ""
     versions = ", ".join(f"{package} {version(package)}" for package in PACKAGES)
     hardware += f", {torch.get_num_threads()} threads"

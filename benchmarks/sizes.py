@@ -34,13 +34,14 @@ def beside_peers(build, counts, rivals, device):
     )
 
     def milliseconds(work):
-        """The median of as many runs as fit into a fifth of a second."""
+        """The median of up to 51 runs; no more start after two seconds."""
         times = [timed(work, device)[1]]
-        while sum(times) < 0.2:
+        while sum(times) < 2 and len(times) < 51:
             times.append(timed(work, device)[1])
         return 1000 * statistics.median(times)
 
-    Ours({"method": "fgsm"}).run(model, images[:1], labels[:1], None)  # warm-up
+    for entrant in Ours({"method": "fgsm"}), Peer("torchattacks FGSM"):  # warm-up
+        entrant.run(model, images[:1], labels[:1], None)
     yield build.__name__, "N", "ms", "Fastest peer", "Its ms", "One pass, ms", "Ratio"
     for method, keys in rivals.items():
         for count in counts[:2] if method in SLOW else counts:
