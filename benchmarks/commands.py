@@ -115,9 +115,9 @@ def growth(device):
 
 
 def workers(device):
-    yield "tight, ResNet-20, 3,072 images", "Seconds"
+    yield "tight, ResNet-20, 8,192 images", "Seconds"
     for count in 1, 2:
-        options = "--method", "tight", "--limit", 3072, "--workers", count
+        options = "--method", "tight", "--limit", 8192, "--workers", count
         times, _ = command(device, "attack", *case("resnet20"), *options, OMP_NUM_THREADS="1")
         yield f"{count} single-threaded", f"{times['wall']:.1f}"
 

@@ -5,7 +5,6 @@ import copy
 import io
 import json
 import statistics
-from functools import partial
 
 import numpy as np
 import torch
@@ -105,7 +104,7 @@ def confident(found):
     return {key: values[found["scores"] > 0.5] for key, values in found.items()}
 
 
-def on_coco(device, entrants, count=None):
+def on_coco(device, entrants):
     """Each entrant maps (reference, our model, image) to an image. They take turns on each."""
     reference, ours = (
         Detr().requires_grad_(False).to(device),
@@ -113,7 +112,7 @@ def on_coco(device, entrants, count=None):
     )
     entrants = {"clean": lambda reference, ours, image: image} | entrants
     found, seconds = {name: {} for name in entrants}, dict.fromkeys(entrants, 0)
-    for key, image in (images := dict(list(coco_images(device).items())[:count])).items():
+    for key, image in (images := coco_images(device)).items():
         for name, attack in entrants.items():
             example, took = timed(lambda: attack(reference, ours, image), device)  # noqa: B023
             assert (example.to(device) - image).abs().max() <= EPS * 1.0001
@@ -128,11 +127,11 @@ def within_budget(**options):
     return lambda _, ours, image: yoao.detect(ours, [image], eps=EPS, **options).adversarial[0]
 
 
-def beside_art(device, count=None):
+def beside_art(device):
     def art(reference, _, image):
         return art_pgd(reference, image, confident(reference.found(image)))
 
-    return on_coco(device, {"yoao, steps=3": within_budget(steps=3), "ART's PGD": art}, count)
+    return on_coco(device, {"yoao, steps=3": within_budget(steps=3), "ART's PGD": art})
 
 
 def ten_steps(device):
@@ -172,7 +171,6 @@ def fine_tuning(device, eps=0.1, count=8000, epochs=4):
 
 BENCHMARKS = {
     "detect/art": beside_art,
-    "detect/art-speed": partial(beside_art, count=3),
     "detect/budget": ten_steps,
     "detect/one-object": one_object,
     "detect/fine-tuning": fine_tuning,

@@ -14,7 +14,7 @@ from yoao.core.tuning import Recorder, TunedView
 class Optimised(nn.Module):
     """The model as yoao tunes it, to show how much of a lead is the engine's.
 
-    Without bfloat16, in which the peers' DeepFools leave a quarter of the inputs unfooled.
+    Without bfloat16, in which the peers' DeepFools leave a quarter or more of the inputs unfooled.
     """
 
     def __init__(self, model, images):

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 
 def plot_curve(rows, path):
@@ -20,7 +21,9 @@ def plot_curve(rows, path):
     best = min(median for points in lines.values() for _, median in points)
     axes.set(xscale="log", xlabel="milliseconds per image", ylabel="median L2")
     axes.set_ylim(0.95 * best, 1.7 * best)
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.xaxis.set_major_formatter("{x:g}")
+    axes.xaxis.set_minor_formatter("")
     axes.grid(alpha=0.3, which="both")
     figure.legend(loc="outside right upper", frameon=False)
     figure.savefig(path)
