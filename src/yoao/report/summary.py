@@ -82,8 +82,7 @@ def circumstances(manifest: Mapping[str, Any]) -> list[tuple[str, str]]:
     """What was run, in words."""
     settings = manifest["settings"]
     options = ", ".join(
-        f"{name} {'automatic' if value is None else value}"
-        for name, value in settings["options"].items()
+        f"{name} {value}" for name, value in settings["options"].items() if value is not None
     )
     options = f"effort {settings['effort']:g}" if "effort" in settings else options
     budgets = settings.get("budgets") or [settings["eps"]]
