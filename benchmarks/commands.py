@@ -17,9 +17,11 @@ import zoo
 from entrants import timed
 
 HERE = Path(__file__).resolve().parent
+# CIFAR-10's test set is too small for a long run of `once`.
+REPEATED = zoo.RESULTS / "cifar10-five-times.npz"
 CASES = {
     "mlp": (f"{HERE}/zoo.py:mlp", "mnist"),
-    "resnet20": (f"{HERE}/zoo.py:resnet20", zoo.RESULTS / "cifar10-five-times.npz"),
+    "resnet20": (f"{HERE}/zoo.py:resnet20", REPEATED),
     "resnet50": ("hf:microsoft/resnet-50", "imagenet"),
     "vgg16": ("timm:vgg16.tv_in1k", "imagenet"),
     "vit": ("hf:google/vit-base-patch16-224", "imagenet"),
@@ -42,22 +44,22 @@ def command(device, name, spec, data, *options, folder=None, **environment):
 
 
 def case(name):
-    """The model's SPEC and its data. CIFAR-10's test set is too small for a long run of `once`."""
+    """The model's SPEC and its data."""
     spec, data = CASES[name]
-    if not (path := zoo.data_root() / data).exists():
-        path.parent.mkdir(exist_ok=True)
+    if data == REPEATED and not data.exists():
+        data.parent.mkdir(exist_ok=True)
         with np.load(zoo.data_root() / "cifar10/test.npz") as file:
-            np.savez(path, **{key: np.concatenate([values] * 5) for key, values in file.items()})
-    return spec, path
+            np.savez(data, **{key: np.concatenate([values] * 5) for key, values in file.items()})
+    return spec, zoo.data_root() / data
 
 
 def half_a_minute(call, most):
-    """The count of inputs on which `call` takes 30 to 40 seconds, or else `most`; and its time."""
+    """A count of inputs on which `call` takes over 30 seconds, or else `most`; and its time."""
     count = 4
     while (seconds := call(count)) < 30 and count < most:
-        count = min(
-            math.ceil(count * (min(3.5 / seconds, 12) if seconds < 2 else 35 / seconds)), most
-        )
+        # A very short run is mostly set-up, and predicts a long one badly.
+        factor = min(3.5 / seconds, 12) if seconds < 2 else 35 / seconds
+        count = min(math.ceil(count * factor), most)
     return count, seconds
 
 
@@ -108,8 +110,8 @@ def other_commands(device):
 
 def growth(device):
     yield "attack, ResNet-4B", "Seconds", "Peak GB"
+    spec, data = f"{HERE}/zoo.py:resnet4b", case("resnet20")[1]
     for count in 5000, 50_000:
-        spec, data = f"{HERE}/zoo.py:resnet4b", case("resnet20")[1]
         times, _ = command(device, "attack", spec, data, "--limit", count)
         yield f"{count} images", f"{times['wall']:.1f}", f"{times['peak']:.2f}"
 
