@@ -23,6 +23,7 @@ from yoao.report.comparison import cells, figures, shared_circumstances, write_c
 from yoao.report.page import write_attack_report
 from yoao.runner import Runner
 from yoao.settings import Settings, find_method
+from yoao.store.images import save_image
 from yoao.store.run_folder import RunFolder
 
 RECHECK_BATCH = 32
@@ -169,5 +170,5 @@ def rechecked(
             if was_attacked and kept < ORIGINALS_KEPT:
                 kept += 1
                 row["original"] = f"originals/{kept}.png"
-                job.folder.save_image(f"originals/{kept}", original, (low, high), png=True)
+                save_image(job.folder.path, f"originals/{kept}", original, (low, high), png=True)
             yield {"method": settings.name, **row}

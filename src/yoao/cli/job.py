@@ -5,7 +5,6 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import copy
-from dataclasses import replace
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -14,11 +13,9 @@ from typing import Any, Self, TypeVar
 import torch
 
 from yoao.cli import values
+from yoao.cli.inputs import read_images
 from yoao.cli.options import InputOptions, JobOptions, RunOptions, TrainOptions
 from yoao.core.classifier import Classifier, Model
-from yoao.data.encoded import Request
-from yoao.data.load import load
-from yoao.data.tables import Columns
 from yoao.errors import InputError
 from yoao.models.detectors import is_detector
 from yoao.models.load import load_model, on_device, renew
@@ -105,10 +102,7 @@ class Job:
                 f"{options.model} is an object detector; use yoao detect, or yoao train with "
                 "--annotations."
             )
-        columns = Columns(options.image_column, options.label_column, options.label_offset)
-        request = Request(self.model, options.size, limit, getattr(options, "full_size", False))
-        data = load(path, labels, columns, request)
-        self.data = replace(data, bounds=values.parse_bounds(options.bounds))
+        self.data = read_images(self.model, options, path, labels, limit)
 
     def load(self, spec: str, weights: Path | None = None) -> Model:
         return on_device(load_model(spec, weights), self.device)

@@ -113,6 +113,7 @@ class EvaluateOptions(RunOptions):
     effort: Annotated[float, option("A factor on the time; 1 by default.", "X")] = 1.0
     expected_accuracy: Annotated[float | None, option("On clean images.", "SHARE")] = None
     fail_under: Annotated[float | None, option("Exit with 1 below this.", "SHARE")] = None
+    accept: Annotated[list[str] | None, option("Let this check's doubt pass.", "NAME")] = None
     json: Annotated[bool, option("Print summary.json in place of the table.", name="--json")] = (
         False
     )

@@ -28,7 +28,7 @@ class PoolRun:
     folder: RunFolder
 
     def __post_init__(self) -> None:
-        self.images = ImageWriter(self.folder, self.job.data.ids, self.job.data.bounds)
+        self.images = ImageWriter(self.folder, self.job.data)
         self.png = bool(self.runner.settings.levels)
 
     def complete(

@@ -25,6 +25,7 @@ class ImageSet(Dataset[Tensor | tuple[Tensor, int]]):
     class_names: Sequence[str] | None = None
     unreadable: Mapping[str, str] = field(default_factory=dict)  # the cause by id, as they are met
     bounds: tuple[float, float] = (0, 1)  # the values that black and white take
+    levels: int = 256  # the values that an entry of the stored images can take
     own_sizes: bool = False  # The images differ in size, and are read one at a time.
     # For such images, the way to `shape`, unless the model takes them as they are.
     loader: Callable[[Image], Tensor] | None = None

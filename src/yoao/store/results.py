@@ -8,6 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from yoao.core.result import Result
+from yoao.data.imageset import ImageSet
+from yoao.store.images import save_image
 from yoao.store.run_folder import RunFolder
 
 
@@ -55,11 +57,11 @@ def rows_of(
 class ImageWriter:
     """Saves each input's images under a name that depends on the data alone, not on the order."""
 
-    def __init__(self, folder: RunFolder, ids: Sequence[str], bounds: tuple[float, float]) -> None:
-        self.folder, self.bounds = folder, bounds
+    def __init__(self, folder: RunFolder, data: ImageSet) -> None:
+        self.folder, self.data = folder, data
         self._renamed: dict[int, str] = {}
         taken: Counter[str] = Counter()
-        for place, first in enumerate(map(stem, ids)):
+        for place, first in enumerate(map(stem, data.ids)):
             name = first
             # Some file systems ignore case.
             while taken[name.casefold()]:
@@ -71,7 +73,7 @@ class ImageWriter:
         name = self._renamed.get(place) or stem(row["id"])
         if row["id"].isdecimal():  # Numbered inputs get class folders.
             name = f"{row['label']}/{name}"
-        return self.folder.save_image(f"{kind}/{name}", image, self.bounds, png)
+        return save_image(self.folder.path, f"{kind}/{name}", image, self.data.bounds, png)
 
 
 def stem(name: str) -> str:

@@ -9,16 +9,13 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
 from filelock import FileLock, Timeout
-from PIL import Image
 from torch import Tensor
 
-from yoao.data.pictures import to_picture
 from yoao.errors import InputError, brief
 from yoao.store.files import replacing, write_whole
 from yoao.store.identity import differences
+from yoao.store.images import load_image
 
 FORMAT_VERSION = 1
 MANIFEST, SUMMARY, PIECES, LOCK = "run.json", "summary.json", "pools", ".lock"
@@ -184,24 +181,8 @@ class RunFolder:
             for row in csv.DictReader(file):
                 yield row | {c: row[c].removeprefix("'") for c in TEXT_COLUMNS if c in row}
 
-    def save_image(self, name: str, image: Tensor, bounds: tuple[float, float], png: bool) -> str:
-        """Returns the file's path within the folder."""
-        path = self.path / (name := name + (".png" if png else ".npy"))
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if png:
-            to_picture(image, bounds).save(path, compress_level=1)
-        else:
-            np.save(path, image.numpy())
-        return name
-
     def load_image(self, name: str, bounds: tuple[float, float]) -> Tensor:
-        """Channels first, in [0, 1]."""
-        if not (self.path / name).resolve().is_relative_to(self.path.resolve()):
-            raise InputError(f"{self.path} names an image outside itself, {name}; run it again.")
-        if name.endswith(".npy"):
-            return (torch.tensor(np.load(self.path / name)) - bounds[0]) / (bounds[1] - bounds[0])
-        with Image.open(self.path / name) as picture:
-            return torch.tensor(np.atleast_3d(np.array(picture))).permute(2, 0, 1) / 255
+        return load_image(self.path, name, bounds)
 
     def _write_json(self, name: str, content: Mapping[str, Any], indent: int | None = 2) -> None:
         versioned = {"format_version": FORMAT_VERSION, **content}

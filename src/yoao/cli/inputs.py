@@ -1,0 +1,20 @@
+"""From a command's options to its images."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from yoao.cli import values
+from yoao.core.classifier import Model
+from yoao.data.encoded import Request
+from yoao.data.imageset import ImageSet
+from yoao.data.load import load
+from yoao.data.tables import Columns
+
+
+def read_images(
+    model: Model, options: Any, path: Path, labels: Path | None, limit: int | None
+) -> ImageSet:
+    columns = Columns(options.image_column, options.label_column, options.label_offset)
+    request = Request(model, options.size, limit, getattr(options, "full_size", False))
+    return replace(load(path, labels, columns, request), bounds=values.parse_bounds(options.bounds))
