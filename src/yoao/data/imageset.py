@@ -1,8 +1,10 @@
 """Images on disk, read a pool at a time."""
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
+from pathlib import Path
 
 import torch
 from PIL.Image import Image
@@ -29,6 +31,8 @@ class ImageSet(Dataset[Tensor | tuple[Tensor, int]]):
     own_sizes: bool = False  # The images differ in size, and are read one at a time.
     # For such images, the way to `shape`, unless the model takes them as they are.
     loader: Callable[[Image], Tensor] | None = None
+    files: Callable[[], Iterable[Path]] = tuple  # all that it is read from, tables included
+    choices: tuple[str, ...] = ()  # how it was picked from what the path holds, in words
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -61,6 +65,12 @@ class ImageSet(Dataset[Tensor | tuple[Tensor, int]]):
             pixels=lambda places: self.pixels([rows[place] for place in places]),
             source=lambda place: self.source(rows[place]),
         )
+
+    def reading(self, more: Callable[[], Iterable[Path]]) -> "ImageSet":
+        return replace(self, files=lambda: chain(self.files(), more()))
+
+    def titled(self, name: str) -> str:
+        return f"{name} ({'; '.join(self.choices)})" if self.choices else name
 
     def digest(self) -> str:
         """Changes with any image, name or label, but not with the data's place or resizing."""

@@ -8,8 +8,9 @@ from yoao.core.classifier import Model
 from yoao.data import named
 from yoao.data.arrays import Array, from_arrays, is_idx_images, read_mnist, read_npy, read_npz
 from yoao.data.encoded import Request
-from yoao.data.folders import find_images, from_files, is_stray
+from yoao.data.folders import entries, find_images, from_files
 from yoao.data.imageset import ImageSet
+from yoao.data.outputs import leads_to_a_run
 from yoao.data.parquet import find_shards, from_parquet
 from yoao.data.tables import TABLE_SUFFIXES, Columns, from_table
 from yoao.errors import InputError
@@ -67,7 +68,8 @@ def load(path: Path, labels: Path | None, columns: Columns, request: Request) ->
     if columns.image or columns.label:
         raise InputError(f"{path} is not a table, so it has no columns; name one as --labels.")
     if arrays := read_arrays(path, labels):
-        return shifted(from_arrays(path, *arrays, request), columns.label_offset)
+        data = from_arrays(path, *arrays, request).reading(lambda: filter(None, (path, labels)))
+        return shifted(data, columns.label_offset)
     root, ids = (path, find_images(path)) if path.is_dir() else (path.parent, [path.name])
     return shifted(from_files(root, ids, request), columns.label_offset)
 
@@ -86,9 +88,12 @@ def read_arrays(path: Path, labels: Path | None) -> tuple[Array, Array | None] |
 
 def own_table(root: Path, columns: Columns) -> Path | None:
     """A folder's one table, if columns were named or the images lie beside it in images/."""
-    entries = [entry for entry in root.iterdir() if not is_stray(entry.name)]
-    tables = [entry for entry in entries if entry.suffix.lower() in (".csv", ".tsv")]
-    folders = [entry.name.lower() for entry in entries if entry.is_dir()]
+    tables = [entry for entry in entries(root) if entry.suffix.lower() in (".csv", ".tsv")]
+    folders = [
+        entry.name.lower()
+        for entry in entries(root)
+        if entry.is_dir() and not leads_to_a_run(entry)
+    ]
     meant = columns.image or columns.label or folders == ["images"]
     return tables[0] if meant and len(tables) == 1 else None
 

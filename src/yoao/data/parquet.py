@@ -90,7 +90,7 @@ def from_parquet(files: Sequence[Path], columns: Columns, request: Request) -> I
         return in_models_order(labels, names, request.model, shape, files[0])
 
     ids = [str(row) for row in range(starts[-1])]
-    return from_encoded(files[0], ids, locate, labels_for, request)
+    return from_encoded(files[0], ids, locate, labels_for, request).reading(lambda: files)
 
 
 def in_models_order(

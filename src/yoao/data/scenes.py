@@ -38,7 +38,7 @@ def scenes_of(images: Any, annotations: Any, model: Any, limit: int | None = Non
             raise InputError("A COCO file names image files; pass their folder as the images.")
         if not (path := Path(annotations).expanduser()).is_file():
             raise InputError(f"There is no file {path}; check the path of the annotations.")
-        return data, read_coco(path, data.ids)
+        return data.reading(lambda: [path]), read_coco(path, data.ids)
     if len(annotations) != len(data):
         raise InputError(
             f"There are {len(annotations)} annotations for {len(data)} images; pass one for each."
@@ -60,7 +60,8 @@ def from_path(path: Path, model: Any, limit: int | None) -> ImageSet:
     if not ids:
         raise InputError(f"There are no images in {root}; name a folder of PNG or JPEG files.")
     request = Request(model, limit=limit, unresized=True)
-    return from_encoded(path, ids, lambda row: root / ids[row], lambda _: (None, None), request)
+    data = from_encoded(path, ids, lambda row: root / ids[row], lambda _: (None, None), request)
+    return data.reading(lambda: (root / name for name in ids))
 
 
 def from_memory(items: Any) -> tuple[ImageSet, list[Any] | None]:

@@ -85,7 +85,8 @@ def from_table(path: Path, root: Path, columns: Columns, request: Request) -> Im
         index, names = class_indices(cells, cells, request.model, shape, path, "label")
         return torch.tensor([index[cell] for cell in cells]), names
 
-    return from_encoded(root, ids, lambda row: root / ids[row], labels_for, request)
+    data = from_encoded(root, ids, lambda row: root / ids[row], labels_for, request)
+    return data.reading(lambda: (path, *(root / name for name in ids)))
 
 
 def class_index(path: Path, entry: Entry, offset: int) -> int:
