@@ -27,7 +27,8 @@ def make_threat(x: Tensor, mask: Tensor | None, settings: Settings) -> Threat:
     finite = check_range(threat)
     if settings.levels is None:
         return threat
-    grid = replace(threat, levels=256 if settings.levels == "auto" else settings.levels)
+    levels = settings.stored_levels if settings.levels == "auto" else settings.levels
+    grid = replace(threat, levels=levels)
     error = float(grid.snap(finite).sub_(finite).abs_().max())
     on_grid = error <= GRID_TOLERANCE * grid.level
     if settings.levels == "auto" and not on_grid:

@@ -59,6 +59,8 @@ class Runner:
     """A pool's results depend on its own inputs and place alone, so any process can take it."""
 
     def __init__(self, model: Model, data: Any, labels: Any, settings: Settings) -> None:
+        if isinstance(data, ImageSet):
+            settings = replace(settings, stored_levels=data.levels)
         self.data, self.labels, self.settings = data, labels, settings
         if is_detector(model):
             raise InputError("This model is an object detector; use detect.")

@@ -21,6 +21,8 @@ from yoao.core.threat import span_of
 from yoao.errors import InputError
 
 Levels = int | Literal["auto"] | None
+MOST_COUNT = 2**24  # of steps, levels or rows in a batch
+MOST_LENGTH = 1e15  # Its square must fit in single precision.
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class Settings:
     cache: str | os.PathLike[str] | None = None
     cache_gb: float = 2.0
     substitute: Model | None = None
+    stored_levels: int = 256  # the grid of the data's files, which levels="auto" looks for
 
     @classmethod
     def resolve(
@@ -56,7 +59,14 @@ class Settings:
         **others: Any,
     ) -> "Settings":
         name, chosen = find_method(method)
-        norm = next(iter(chosen.norms)) if norm is None else str(norm).lower()
+        own_norm = next(iter(chosen.norms))
+        if eps is not None and norm is None and own_norm != "linf":
+            parse_length("eps", eps)
+            raise InputError(
+                f"A budget without a norm is usually meant in linf, but the norm of {name} is "
+                f"{own_norm}; give the norm too ({', '.join(chosen.norms)})."
+            )
+        norm = own_norm if norm is None else str(norm).lower()
         if norm not in chosen.norms:
             raise InputError(f"{name} has no norm {norm!r}; choose from {', '.join(chosen.norms)}.")
         options = options if steps is None else options | {"steps": steps}
@@ -77,7 +87,7 @@ class Settings:
             raise InputError(f"precision must be 'auto' or 'full', not {self.precision!r}.")
         if self.batch_size is not None:
             check_whole("batch_size", self.batch_size, least=1)
-        check_whole("seed", self.seed, least=0)
+        check_whole("seed", self.seed, least=0, most=2**64 - 1)
         if not 0 < self.cache_gb < math.inf:
             raise InputError(f"cache_gb must be a size above 0, not {self.cache_gb!r}.")
         if self.bounds is not None and not is_range(self.bounds):
@@ -148,26 +158,31 @@ def checked_options(
     return options
 
 
-def check_whole(name: str, value: Any, least: int) -> None:
+def check_whole(name: str, value: Any, least: int, most: int = MOST_COUNT) -> None:
     if not isinstance(value, Integral) or int(value) < least:
         raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    if int(value) > most:
+        raise InputError(f"{name} is too large; give at most {most:,}.")
 
 
 def is_range(bounds: Any) -> bool:
-    return len(bounds) == 2 and -math.inf < bounds[0] < bounds[1] < math.inf
+    return len(bounds) == 2 and -MOST_LENGTH < bounds[0] < bounds[1] < MOST_LENGTH
 
 
 def parse_length(name: str, given: Any) -> float:
     try:
         if isinstance(given, str):
             top, slash, bottom = given.partition("/")
-            value = float(Fraction(top) / Fraction(bottom if slash else 1))
+            value = float(top) / float(bottom if slash else 1)
+            if 0 < value < MOST_LENGTH:  # An exact fraction with a wild exponent takes hours.
+                value = float(Fraction(top) / Fraction(bottom if slash else 1))
         else:
             value = float(given)
-    except (ValueError, TypeError, ZeroDivisionError):
+    except (ValueError, TypeError, ArithmeticError, RuntimeError):
         value = math.nan
-    if not 0 <= value < math.inf:
+    if not 0 <= value < MOST_LENGTH:
         raise InputError(
-            f"{name} must be a number of at least 0, such as 0.5 or 8/255, not {given!r}."
+            f"{name} must be one number from 0 to {MOST_LENGTH:g}, such as 0.5 or 8/255, "
+            f"not {given!r}."
         )
     return value

@@ -1,10 +1,11 @@
 """The caller's model as a function from a batch of inputs to logits."""
 
+import inspect
 import math
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain
 from typing import Any
 
@@ -37,12 +38,22 @@ def out_of_memory(error: BaseException) -> bool:
 
 
 def set_mode(module: nn.Module, training: bool) -> None:
-    try:
-        module.train(training)
-    except NotImplementedError:  # An exported graph has its mode built in; the rest still need it.
-        module.training = training
-        for child in module.children():
-            set_mode(child, training)
+    """As `module.train(training)`, but a `train` that does something else is never called."""
+    if all(map(train_sets_the_mode, module.modules())):
+        with suppress(NotImplementedError):  # An exported graph has its mode built in.
+            module.train(training)
+            return
+    module.training = training
+    for child in module.children():
+        set_mode(child, training)
+
+
+def train_sets_the_mode(module: nn.Module) -> bool:
+    """Some libraries, such as Ultralytics, override it with a method that starts a training job."""
+    if getattr(module.train, "__func__", None) is nn.Module.train:
+        return True
+    first = list(inspect.signature(module.train).parameters.values())[:1]
+    return any(p.name == "mode" or p.default is True for p in first)
 
 
 class Classifier:

@@ -171,7 +171,8 @@ class Probe:
             try:
                 passes = self._even_without_the_view(draw, smoothing)
             except (InputError, RuntimeError) as error:
-                failure = failure or error
+                # A model that fails only on inputs that need a gradient has none.
+                failure = error if isinstance(error, NoGradientError) else failure or error
                 continue
             if self._alive or passes[1].any():
                 self._alive = True
@@ -302,5 +303,5 @@ def input_gradient(value: Tensor, inputs: Tensor, keep: bool) -> Tensor:
             raise
         raise NoGradientError(
             f"The model gives no gradient for its input ({brief(error)}); remove any detach, "
-            "no_grad or NumPy step from it, give a differentiable `substitute`, or use square."
+            "no_grad or NumPy step from it, give a differentiable `substitute`, or use evaluate."
         ) from error

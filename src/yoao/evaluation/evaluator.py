@@ -196,7 +196,8 @@ class Evaluator(Runner):
     ) -> tuple[Result, Tensor | None]:
         """Each example on the 8-bit grid where one there holds, and which those are."""
         if self.settings.levels:
-            return result, result.success if pool.threat.levels == 256 else None
+            stored = pool.threat.levels == self.settings.stored_levels
+            return result, result.success if stored else None
         grid = make_threat(
             pool.x, pool.threat.mask, replace(self.settings, eps=None, levels="auto")
         )
