@@ -30,7 +30,7 @@ def write_attack_report(folder: RunFolder) -> None:
 
 def render(folder: RunFolder, template: str, **content: Any) -> None:
     manifest = folder.manifest()
-    command = "arguments" in manifest and shlex.join(["yoao", *manifest["arguments"]])
+    command = shlex.join(["yoao", *manifest["arguments"]])
     fill(
         folder.path / "report.html", template, manifest=manifest, summary=folder.summary(),
         command=command, **content,

@@ -62,10 +62,7 @@ def check_comparable(first: RunFolder, other: RunFolder) -> None:
             f"{first.path} and {other.path} have different threats ({found[0]}); "
             "run both with the same settings."
         )
-    # A run from before there were digests has only its data's path.
-    both = "identity" in a and "identity" in b
-    data = [(m["identity"]["data"] if both else (m["data"], m["limit"])) for m in (a, b)]
-    if data[0] != data[1]:
+    if a["identity"]["data"] != b["identity"]["data"]:
         raise InputError(
             f"{first.path} and {other.path} have different inputs; "
             "run both with the same --data and --limit."

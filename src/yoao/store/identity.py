@@ -68,9 +68,6 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]
     if old["command"] != new["command"]:
         yield f"it is a run of yoao {old['command']}"
         return
-    if "identity" not in old:
-        yield "it was written by a yoao that could not resume"
-        return
     yield from changed_values(old["settings"], new["settings"])
     keys = "limit", "preprocessing", "methods", "method_settings"
     yield from changed_values(*({key: run.get(key) for key in keys} for run in (old, new)))
