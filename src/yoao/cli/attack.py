@@ -25,7 +25,7 @@ def settings_for(method: str, options: MethodOptions, own: dict[str, Any]) -> Se
 def runner_for(job: Job, options: MethodOptions, settings: Settings) -> Runner:
     substitute = job.load(options.substitute) if options.substitute else None
     settings = replace(settings, targets=job.class_index(options.targets), substitute=substitute)
-    return Runner(job.model, job.data, None, settings)
+    return Runner(job.model, job.data, None, job.on_grid(settings))
 
 
 def run_attack(options: AttackOptions, data_title: str | None = None) -> None:

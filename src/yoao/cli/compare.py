@@ -44,10 +44,7 @@ def run_compare(options: CompareOptions) -> None:
             runner.settings.name: job.manifest_of(runner) | {"command": "attack"}
             for runner in (runners if job.team.leads else ())
         }
-        if job.team.leads:
-            job.folder.open(whole_manifest(job, options, manifests, judges), options.overwrite)
-            job.folder.begin()
-        if not job.team.share(lambda: job.folder.finished):
+        if not job.open(lambda: whole_manifest(job, options, manifests, judges)):
             for runner in runners:
                 run = PoolRun(job, runner, job.folder.of_method(name := runner.settings.name))
                 run.complete(partial(manifests.__getitem__, name), overwrite=False)

@@ -32,7 +32,7 @@ def run_detect(options: DetectOptions) -> None:
     require_extra()
     settings = detection_settings(
         options.goal, options.method, options.norm, options.eps, options.steps,
-        values.parse_options(options.options), levels=256, seed=options.seed,
+        values.parse_options(options.options), levels="auto", seed=options.seed,
     )  # fmt: skip
     box: Any = options.box
     box = box if box in (None, "top") else values.numbers(box, "--box", "top or 40,60,200,310")
@@ -43,6 +43,8 @@ def run_detect(options: DetectOptions) -> None:
             len(job.data),
         )  # fmt: skip
         mask, files = masks(options.mask, job)
+        job.reads(files)
+        settings = job.on_grid(settings)
         runner = DetectionRunner(job.model, job.data, job.annotations, settings, aim, mask)
         detect_into(job.folder, job, runner, options.overwrite, files)
         if job.team.leads:

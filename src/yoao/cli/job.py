@@ -2,9 +2,10 @@
 
 import platform
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import copy
+from dataclasses import replace
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -15,11 +16,13 @@ import torch
 from yoao.cli import values
 from yoao.cli.inputs import read_images
 from yoao.cli.options import InputOptions, JobOptions, RunOptions, TrainOptions
+from yoao.cli.reading import files_opened, keep_apart, taken
 from yoao.core.classifier import Classifier, Model
 from yoao.errors import InputError
 from yoao.models.detectors import is_detector
 from yoao.models.load import load_model, on_device, renew
 from yoao.runner import Runner
+from yoao.settings import Settings
 from yoao.store.identity import model_identity, tensor_digest
 from yoao.store.run_folder import RunFolder
 from yoao.team import Team, joined
@@ -50,13 +53,7 @@ def started(options: JobOptions, command: str, kind: type[J]) -> Iterator[J]:
     folder = RunFolder(options.out.expanduser())
     with joined() as team, ExitStack() as stack:
         if team.leads:
-            folder.check_usable(command)
-            for path in vars(options).values():
-                if isinstance(path, Path) and folder.holds(path.expanduser()):
-                    raise InputError(
-                        f"{path} is part of the run in {options.out}; choose a new --out."
-                    )
-            stack.enter_context(folder.locked())
+            stack.enter_context(taken(options, command, folder))
         yield kind(options, command, folder, team)
 
 
@@ -105,7 +102,29 @@ class Job:
         self.data = read_images(self.model, options, path, labels, limit)
 
     def load(self, spec: str, weights: Path | None = None) -> Model:
-        return on_device(load_model(spec, weights), self.device)
+        with files_opened() as opened:
+            model = load_model(spec, weights)
+        self.reads(map(Path, opened))
+        return on_device(model, self.device)
+
+    def reads(self, paths: Iterable[Path]) -> None:
+        """Refuses files that this run would remove. A new folder has none."""
+        if self.team.leads and self.folder.is_run():
+            keep_apart(paths, self.folder, self.command, self.options.model)
+
+    def open(self, manifest: Callable[[], dict[str, Any]]) -> bool:
+        """Whether the run is finished already. All call this, and the leader calls `manifest`."""
+
+        def lead() -> tuple[bool, bool]:
+            self.folder.open(manifest(), self.options.overwrite)
+            return self.folder.replaces, self.folder.finished
+
+        self.folder.replaces, finished = self.team.share(lead)
+        return finished
+
+    def on_grid(self, settings: Settings) -> Settings:
+        """By default, examples lie on the grid of the data's own files."""
+        return replace(settings, levels=self.data.levels) if settings.levels == "auto" else settings
 
     def class_index(self, text: str | None) -> int | None:
         return values.parse_target(text, self.names, getattr(self.model, "class_ids", None))
@@ -115,6 +134,8 @@ class Job:
 
     @cached_property
     def data_digest(self) -> str:
+        """Every data set of a run passes through here before the folder is opened."""
+        self.reads(self.data.files())
         return self.data.digest()
 
     def manifest(self, classifier: Classifier, settings: dict[str, Any]) -> dict[str, Any]:

@@ -43,7 +43,8 @@ class PoolRun:
         All call `prepare` once the folder is known to be this run's, if any pool is missing.
         """
         team = self.job.team
-        self.runner.fixed_pool_size, missing = team.share(lambda: self._open(manifest(), overwrite))
+        opened = team.share(lambda: self._open(manifest(), overwrite))
+        self.folder.replaces, self.runner.fixed_pool_size, missing = opened
         if missing:
             prepare()
         self._work(missing)
@@ -55,7 +56,7 @@ class PoolRun:
     def starts(self) -> range:
         return range(0, len(self.job.data), self.runner.pool_size(math.prod(self.job.data.shape)))
 
-    def _open(self, manifest: dict[str, Any], overwrite: bool) -> tuple[int, list[int]]:
+    def _open(self, manifest: dict[str, Any], overwrite: bool) -> tuple[bool, int, list[int]]:
         folder = self.folder
         folder.open(manifest | {"pool_size": self.starts.step}, overwrite)
         if folder.resumed:  # perhaps on another device, which would choose other pools
@@ -64,7 +65,7 @@ class PoolRun:
             self.runner.try_one()
             folder.begin()
         missing = [] if folder.finished else [s for s in self.starts if not folder.has_piece(s)]
-        return self.starts.step, missing
+        return folder.replaces, self.starts.step, missing
 
     def _work(self, missing: list[int]) -> None:
         team, count = self.job.team, len(self.job.data)

@@ -27,6 +27,9 @@ WRITERS = {
 def run_report(options: ReportOptions) -> None:
     folders = [RunFolder(path.expanduser()) for path in options.folders]
     for folder in folders:
+        if folder.has_finished_replacement:
+            with folder.locked():
+                pass
         if not folder.is_run():
             raise InputError(f"{folder.path} is not a run folder; name one that has a run.json.")
         if not folder.finished:

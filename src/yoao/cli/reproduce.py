@@ -13,6 +13,7 @@ from rich.table import Table
 
 from yoao.cli.job import environment
 from yoao.cli.options import ReproduceOptions
+from yoao.cli.reading import files_opened, keep_apart, taken
 from yoao.cli.terminal import show
 from yoao.cli.values import parse_device
 from yoao.core.classifier import Classifier, Model
@@ -39,8 +40,7 @@ PICTURES = 3
 
 def run_reproduce(options: ReproduceOptions) -> None:
     folder = RunFolder(options.out.expanduser())
-    folder.check_usable("reproduce")
-    with folder.locked():
+    with taken(options, "reproduce", folder):
         reproduction = Reproduction(options, folder)
         folder.open(reproduction.manifest(), options.overwrite)
         if not folder.finished:
@@ -172,7 +172,10 @@ class Reproduction:
         return from_arrays(Path(name), images, labels, Request(limit=limit))
 
     def load(self, spec: str) -> Model:
-        return on_device(load_model(spec), self.device)
+        with files_opened() as opened:
+            model = load_model(spec)
+        keep_apart(map(Path, opened), self.folder, "reproduce")
+        return on_device(model, self.device)
 
     def save(self, number: int, png: bytes) -> None:
         write_whole(self.folder.path / f"figure{number}.png", png)

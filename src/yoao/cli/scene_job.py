@@ -24,6 +24,11 @@ class SceneJob(Job):
     def label_file(self) -> Path | None:
         return self.options.annotations
 
+    @property
+    def annotation_digest(self) -> str | None:
+        file = self.annotation_file
+        return hashlib.sha256(file.expanduser().read_bytes()).hexdigest() if file else None
+
     def on_rows(self, rows: Sequence[int]) -> Self:
         other = super().on_rows(rows)
         other.annotations = self.annotations and self.annotations.subset(rows)
@@ -48,6 +53,5 @@ class SceneJob(Job):
 
     def manifest(self, classifier: Classifier, settings: dict[str, Any]) -> dict[str, Any]:
         manifest, file = super().manifest(classifier, settings), self.annotation_file
-        digest = file and hashlib.sha256(file.expanduser().read_bytes()).hexdigest()
-        manifest["identity"]["annotation file"] = digest
+        manifest["identity"]["annotation file"] = self.annotation_digest
         return manifest | {"annotations": file and str(file)}

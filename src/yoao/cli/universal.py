@@ -17,6 +17,7 @@ from yoao.cli.terminal import figure_table, show
 from yoao.core.norms import NORMS
 from yoao.data.arrays import read_npy
 from yoao.data.indexed import Indexed
+from yoao.data.outputs import CHECKPOINT, PERTURBATION
 from yoao.data.pictures import to_picture
 from yoao.errors import InputError
 from yoao.figures import share
@@ -28,7 +29,7 @@ from yoao.report.universal import universal_headline, write_universal_report
 from yoao.runner import Runner
 from yoao.store.files import replacing, write_whole
 from yoao.store.identity import tensor_digest
-from yoao.store.run_folder import CHECKPOINT, PERTURBATION, RunFolder
+from yoao.store.run_folder import RunFolder
 from yoao.store.tensors import read_tensors, write_tensors
 from yoao.training.universal import Design, Fitter, applying, fooling_rate, split
 
@@ -50,7 +51,7 @@ def run_universal(options: UniversalOptions) -> None:
     )  # fmt: skip
     resolve()  # refuses what it can before the model is fetched
     with started(options, "universal", Job) as job:
-        design = resolve(targets=job.class_index(options.targets))
+        design = resolve(targets=job.class_index(options.targets), levels=job.data.levels)
         fit_and_score(job, options, design, given)
         if job.team.leads:
             write_universal_report(folder := job.folder)

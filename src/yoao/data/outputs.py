@@ -16,23 +16,27 @@ CONTENTS = {
     "evaluate": RESULTS,
     "compare": (*RESULTS, "compare.csv", "methods"),
     "detect": (*RESULTS, "detections.csv"),
-    "train": (WEIGHTS, *HUB_CONFIGS, CHECKPOINT, "history.csv", "evaluation"),
+    "train": (WEIGHTS, CHECKPOINT, "history.csv", "evaluation"),
     "universal": (*RESULTS, PERTURBATION, "perturbation.png", CHECKPOINT),
     "reproduce": ("table1.csv", "curves.csv", *(f"figure{number}.png" for number in range(6, 10))),
 }
 
 
-def contents(command: str) -> tuple[str, ...]:
+def contents(command: str, model: str) -> tuple[str, ...]:
+    """The names that a run of `command` on the SPEC `model` writes."""
+    # Beside any other run, a config.json is the user's own.
+    configs = HUB_CONFIGS if command == "train" and model.startswith("hf:") else ()
     # The summary goes first, so that a half-cleared folder never looks finished.
-    return SUMMARY, PIECES, "report.html", *CONTENTS.get(command, ())
+    return SUMMARY, PIECES, "report.html", *CONTENTS.get(command, ()), *configs, MANIFEST
 
 
 def outputs_in(folder: Path) -> tuple[str, ...]:
     """The names in `folder` that belong to a run. The user's own files may lie beside them."""
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
-        return (MANIFEST, *contents(manifest["command"])) if manifest["program"] == "yoao" else ()
-    except (OSError, ValueError, KeyError, TypeError):
+        ours = manifest["program"] == "yoao"
+        return contents(manifest["command"], manifest["model"]) if ours else ()
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return ()
 
 

@@ -87,7 +87,9 @@ def circumstances(manifest: Mapping[str, Any]) -> list[tuple[str, str]]:
     options = f"effort {settings['effort']:g}" if "effort" in settings else options
     budgets = settings.get("budgets") or [settings["eps"]]
     budget = "no budget" if None in budgets else f"budget {', '.join(map(budget_text, budgets))}"
-    grid = "8-bit grid" if settings["levels"] else "continuous"
+    grid = (
+        f"{(levels - 1).bit_length()}-bit grid" if (levels := settings["levels"]) else "continuous"
+    )
     goal = "any other class" if settings["targets"] is None else f"class {settings['targets']}"
     if settings["confidence"]:
         goal += f", with a probability of at least {settings['confidence']:g}"

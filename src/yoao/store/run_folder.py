@@ -5,6 +5,7 @@ import json
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -12,83 +13,97 @@ from typing import Any
 from filelock import FileLock, Timeout
 from torch import Tensor
 
+from yoao.data.outputs import CHECKPOINT as CHECKPOINT
+from yoao.data.outputs import LOCK, MANIFEST, PIECES, SUMMARY, contents, outputs_in
+from yoao.data.outputs import WEIGHTS as WEIGHTS
 from yoao.errors import InputError, brief
-from yoao.store.files import replacing, write_whole
+from yoao.store.files import remove, replacing, write_whole
 from yoao.store.identity import differences
 from yoao.store.images import load_image
 
 FORMAT_VERSION = 1
-MANIFEST, SUMMARY, PIECES, LOCK = "run.json", "summary.json", "pools", ".lock"
-RESULTS = "results.csv", "images", "originals"
-WEIGHTS, CHECKPOINT, PERTURBATION = (
-    "model.safetensors",
-    "checkpoint.safetensors",
-    "perturbation.npy",
-)
-CONTENTS = {
-    "attack": RESULTS,
-    "evaluate": RESULTS,
-    "compare": (*RESULTS, "compare.csv", "methods"),
-    "detect": (*RESULTS, "detections.csv"),
-    "train": (WEIGHTS, CHECKPOINT, "history.csv", "evaluation"),
-    "universal": (*RESULTS, PERTURBATION, "perturbation.png", CHECKPOINT),
-    "reproduce": ("table1.csv", "curves.csv", *(f"figure{number}.png" for number in range(6, 10))),
-}
+REPLACEMENT = ".replacement"
 TEXT_COLUMNS = "id", "clean_name", "predicted_name", "label_name", "model"
 # A spreadsheet runs a cell that starts with one of these. The quote is there to be reversible.
 FORMULA_STARTS = "=", "+", "-", "@", "\t", "\r", "'"
 
 
-def contents(command: str) -> tuple[str, ...]:
-    # The summary goes first, so that a half-cleared folder never looks finished.
-    return SUMMARY, PIECES, "report.html", *CONTENTS.get(command, ())
-
-
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    """A run that replaces another is written beside it, and takes its place only when finished."""
+
+    def __init__(self, path: Path, whole: "RunFolder | None" = None) -> None:
+        self._place, self._whole = path, whole
+        self.replaces = False  # whether an earlier run still stands in `home`
         self._waiting: Mapping[str, Any] | None = None  # the manifest of a run not yet begun
 
-    def check_usable(self, command: str) -> None:
+    @property
+    def home(self) -> Path:
+        return self._whole.path / self._place if self._whole else self._place
+
+    @property
+    def path(self) -> Path:
+        """Where this run's files are now. It changes at `open` and at `finish`."""
+        return self.home / REPLACEMENT if self.replaces else self.home
+
+    def part(self, name: str) -> "RunFolder":
+        """A run within this one, which moves with it."""
+        return RunFolder(Path(name), self)
+
+    def check_usable(self, names: Iterable[str]) -> None:
         """Refuses a folder in which a run would overwrite what is not its own."""
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file; name a folder with --out.")
-        ours = (MANIFEST, *contents(self.manifest()["command"])) if self.is_run() else ()
-        for name in (*contents(command), MANIFEST):
+        ours = outputs_in(self.path)
+        for name in names:
             if name not in ours and (self.path / name).exists():
                 raise InputError(
                     f"{self.path} has a {name} that is no part of a run, and would be "
                     "overwritten; choose a new --out."
                 )
 
-    def holds(self, path: Path) -> bool:
-        """Whether starting a run here would remove `path`."""
-        names = contents(self.manifest()["command"]) if self.is_run() else ()
-        return any(path.resolve().is_relative_to((self.path / n).resolve()) for n in names)
+    def removal_test(self, written: Iterable[str]) -> Callable[[Path], bool]:
+        """Tells whether a run that writes these names here could remove a path."""
+        names = {REPLACEMENT, *outputs_in(self.home), *written}
+
+        def within(path: Path) -> bool:
+            # Links can lead into the run or out of it, and some file systems ignore case.
+            parent = path.parent
+            if path.name.lower() in names and parent.exists() and parent.samefile(self.home):
+                return True
+            if parent != path and enclosing(parent):
+                return True
+            return path.is_symlink() and path.exists() and within(path.resolve())
+
+        enclosing = cache(within)
+        return lambda path: within(path.absolute())
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keeps other runs out. The system frees the lock when its process dies."""
-        made = not self.path.exists()
-        self.path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.path / LOCK)
+        made = not self.home.exists()
+        self.home.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.home / LOCK)
         try:
             lock.acquire(blocking=False)
         except Timeout:
             raise InputError(
-                f"Another run is writing {self.path}; wait for it, or choose a new --out."
+                f"Another run is writing {self.home}; wait for it, or choose a new --out."
             ) from None
         try:
+            if self.has_finished_replacement:
+                self._move_in()
             yield
         finally:
-            if made and {path.name for path in self.path.iterdir()} <= {LOCK}:
-                shutil.rmtree(self.path, ignore_errors=True)
+            if made and {path.name for path in self.home.iterdir()} <= {LOCK}:
+                shutil.rmtree(self.home, ignore_errors=True)
             lock.release()
 
     def open(self, manifest: Mapping[str, Any], overwrite: bool) -> None:
-        """Goes on with the stored run if it is this one. Nothing is cleared before `begin`."""
-        self.check_usable(manifest["command"])
+        """Goes on with a stored run if it is this one. Nothing is written before `begin`."""
         self._waiting = manifest = json.loads(json.dumps({"program": "yoao", **manifest}))
+        if self._whole and not self._whole.resumed:
+            return
+        self.check_usable(contents(manifest["command"], manifest["model"]))
         if not self.is_run():
             return
         found = list(differences(self.manifest(), manifest))
@@ -97,21 +112,49 @@ class RunFolder:
                 f"{self.path} holds another run ({'; '.join(found[:4])}); "
                 "choose a new --out, or add --overwrite."
             )
-        if not found and not (overwrite and (self.path / SUMMARY).exists()):
-            self._waiting = None
-            for draft in self.path.glob(".*.draft"):
-                draft.unlink()
+        if found or (overwrite and (self.path / SUMMARY).exists()):
+            self.replaces = True
+            if not self.is_run() or any(differences(self.manifest(), manifest)):
+                return
+        self._waiting = None
+        for draft in self.path.glob(".*.draft"):
+            draft.unlink()
 
     def begin(self) -> None:
-        """Replaces any earlier run, once the new one has shown that it works."""
+        """Stores the manifest, once the run has something to keep."""
         if self._waiting is None:
             return
-        for name in contents(self.manifest()["command"]) if self.is_run() else ():
-            if (path := self.path / name).is_dir():
-                shutil.rmtree(path)
-            path.unlink(missing_ok=True)
+        if self._whole:
+            self._whole.begin()
+        if self.replaces:  # An attempt with other settings may have been left unfinished.
+            remove(self.path / MANIFEST)
+            remove(self.path)
         self._write_json(MANIFEST, self._waiting)
         self._waiting = None
+
+    def finish(self, summary: Mapping[str, Any]) -> None:
+        self._write_json(SUMMARY, summary)
+        shutil.rmtree(self.path / PIECES, ignore_errors=True)
+        if self.replaces:
+            self.replaces = False
+            self._move_in()
+
+    @property
+    def has_finished_replacement(self) -> bool:
+        """True only if a process died within `finish`. Taking the lock completes its work."""
+        return (self.home / REPLACEMENT / SUMMARY).exists()
+
+    def _move_in(self) -> None:
+        """Can be taken up after any step: the manifest moves first, and the summary last."""
+        new = self.home / REPLACEMENT
+        if (new / MANIFEST).exists():
+            for name in outputs_in(self.home):
+                if name != MANIFEST:
+                    remove(self.home / name)
+            (new / MANIFEST).replace(self.home / MANIFEST)
+        for path in sorted(new.glob("[!.]*"), key=lambda path: path.name == SUMMARY):
+            path.replace(self.home / path.name)
+        remove(new)
 
     @property
     def resumed(self) -> bool:
@@ -122,24 +165,17 @@ class RunFolder:
         return self.resumed and (self.path / SUMMARY).exists()
 
     def is_run(self) -> bool:
-        try:
-            return json.loads((self.path / MANIFEST).read_bytes())["program"] == "yoao"
-        except (OSError, ValueError, KeyError, TypeError):
-            return False
+        return bool(outputs_in(self.path))
 
     def of_method(self, name: str) -> "RunFolder":
         """One method's own run within a comparison."""
-        return RunFolder(self.path / "methods" / name)
+        return self.part(f"methods/{name}")
 
     def manifest(self) -> dict[str, Any]:
         return self._read_json(MANIFEST)
 
     def summary(self) -> dict[str, Any]:
         return self._read_json(SUMMARY)
-
-    def finish(self, summary: Mapping[str, Any]) -> None:
-        self._write_json(SUMMARY, summary)
-        shutil.rmtree(self.path / PIECES, ignore_errors=True)
 
     def has_piece(self, name: object) -> bool:
         return self.resumed and (self.path / PIECES / f"{name}.json").exists()

@@ -1,0 +1,65 @@
+"""What a run reads, so that it never removes that, or takes its own output for data."""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from yoao.data.outputs import contents
+from yoao.errors import InputError
+from yoao.store.run_folder import RunFolder
+
+SPEC_OPTIONS = "model", "substitute", "transfer"
+_watchers: list[set[str]] = []
+
+
+@contextmanager
+def taken(options: Any, command: str, folder: RunFolder) -> Iterator[None]:
+    """Holds the folder for this run, unless writing it would harm a file that is not the run's."""
+    folder.check_usable(contents(command, options.model or ""))
+    with folder.locked():
+        keep_apart(named_paths(options), folder, command, options.model or "")
+        yield
+
+
+def keep_apart(paths: Iterable[Path], folder: RunFolder, command: str, model: str = "") -> None:
+    if path := next(filter(folder.removal_test(contents(command, model)), paths), None):
+        raise InputError(
+            f"This run reads {path}, which is part of the run in {folder.home}; choose a new --out."
+        )
+
+
+def named_paths(options: Any) -> Iterator[Path]:
+    for name, value in vars(options).items():
+        if isinstance(value, Path) and name != "out":
+            yield value.expanduser()
+        elif value and name in SPEC_OPTIONS:
+            # FILE.pt2, FILE.py:FUNCTION, hf:FOLDER, timm:local-dir:FOLDER
+            parts = value, *value.rpartition(":")[::2], value.partition(":")[2]
+            yield from map(Path, filter(os.path.exists, map(os.path.expanduser, parts)))
+
+
+@contextmanager
+def files_opened() -> Iterator[set[str]]:
+    """Those that Python opens meanwhile, such as a model's modules and what its code loads."""
+    _listen()
+    opened: set[str] = set()
+    _watchers.append(opened)
+    try:
+        yield opened
+    finally:
+        _watchers.pop()
+
+
+@cache
+def _listen() -> None:
+    """Python cannot remove an audit hook, so there is one for good."""
+
+    def note(event: str, arguments: tuple[Any, ...]) -> None:
+        if _watchers and event == "open" and not isinstance(arguments[0], int):
+            _watchers[-1].add(os.fsdecode(arguments[0]))
+
+    sys.addaudithook(note)
