@@ -3,14 +3,20 @@
 import atexit
 import gc
 import inspect
+import io
 import sys
+import traceback
 from importlib import import_module
 from typing import Any
 
 import typer
 
 from yoao.cli import options
-from yoao.cli.launch import launch
+from yoao.cli.launch import CRASHED, launch, print_report
+from yoao.errors import inert
+
+# typer exports only this subclass, and the class's home depends on its version.
+UsageError: Any = typer.BadParameter.__base__
 
 app = typer.Typer(
     help="Find adversarial images that still fool the model once saved, and measure robustness.",
@@ -23,12 +29,14 @@ app = typer.Typer(
 def add_command(name: str, fields: type) -> None:
     """`yoao NAME` takes the fields of a dataclass, and hands it to cli/NAME.py's `run_NAME`."""
 
-    def from_keywords(**values: Any) -> None:
-        run = getattr(import_module(f"yoao.cli.{name}"), f"run_{name}")
-        status, message = launch(run, fields(**values))
-        if message:
-            print(f"yoao: {message}", file=sys.stderr)
-        raise typer.Exit(status)
+    def from_keywords(**values: Any) -> tuple[int, str]:
+        try:
+            run = getattr(import_module(f"yoao.cli.{name}"), f"run_{name}")
+            return launch(run, fields(**values))
+        except (Exception, SystemExit):
+            # Not bad input, but a fault in the model's code or in ours, which the trace locates.
+            print_report(traceback.format_exc())
+            return CRASHED, "The run crashed, in the model or in yoao, where the trace above ends."
 
     signature = inspect.signature(fields)
     from_keywords.__signature__ = signature  # type: ignore[attr-defined]
@@ -47,9 +55,24 @@ add_command("reproduce", options.ReproduceOptions)
 add_command("demo", options.DemoOptions)
 
 
+def outcome() -> tuple[int, str]:
+    """The exit status, and what went wrong."""
+    try:
+        ended = app(prog_name="yoao", standalone_mode=False)
+    except UsageError as error:
+        text = " ".join(error.format_message().split()).rstrip(".?")  # empty once help is shown
+        return 2, text and f"{text}; see {error.ctx.command_path if error.ctx else 'yoao'} --help."
+    return (ended, "") if isinstance(ended, int) else ended
+
+
 def main() -> None:
     # The imports make a million objects that last, which the collector would walk again and again,
     # and once more at the exit.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
-    app(prog_name="yoao")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name need not fit the terminal's encoding.
+        sys.stdout.reconfigure(errors="replace")
+    status, message = outcome()
+    if message:
+        print(f"yoao: {inert(message)}", file=sys.stderr)
+    sys.exit(status)

@@ -7,12 +7,18 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from yoao.errors import InputError
+from yoao.errors import InputError, brief, inert
 
 STOPPED = "Stopped. The same command goes on from what is stored."
 RESTARTS = 3
+CRASHED = 3  # the exit status; Python's own, 1, means "below the floor" here
 MOST_WORKERS = 256
 Run = Callable[[Any], int | None]
+
+
+def print_report(text: str) -> None:
+    """Of a crash, whose message may quote a file's name."""
+    print(*map(inert, text.splitlines()), sep="\n", file=sys.stderr)
 
 
 def attempt(run: Run, options: Any) -> tuple[int, str]:
@@ -25,6 +31,12 @@ def attempt(run: Run, options: Any) -> tuple[int, str]:
         return 130, STOPPED
     except OSError as error:
         return 2, f"{error}; check the path, its permissions and the free space, and run it again."
+    except (MemoryError, RuntimeError) as error:
+        from yoao.core.classifier import out_of_memory
+
+        if not out_of_memory(error):
+            raise
+        return 2, f"Memory ran out ({brief(error)}); use smaller images or a smaller batch."
 
 
 def launch(run: Run, options: Any) -> tuple[int, str]:
@@ -55,8 +67,8 @@ def launch(run: Run, options: Any) -> tuple[int, str]:
     except SignalException as stop:
         return 128 + stop.sigval, STOPPED
     except ChildFailedError as error:
-        print(error, file=sys.stderr)
-        return 3, f"Workers died {RESTARTS + 1} times; run the command again to go on."
+        print_report(str(error))
+        return CRASHED, f"Workers died {RESTARTS + 1} times; run the command again to go on."
     return max(outcomes.values())
 
 

@@ -1,21 +1,28 @@
 """What a command prints when it is done."""
 
+import os
 from collections.abc import Iterable
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from yoao.errors import inert
 from yoao.store.run_folder import RunFolder
 
 
+class Terminal(Console):
+    def on_broken_pipe(self) -> None:
+        """As after `| head`. rich would exit with 1, which means "below the floor"."""
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
 def printable(text: str, style: str = "") -> Text:
-    # File names can hold escape codes, which a terminal would obey.
-    return Text("".join(letter if letter.isprintable() else "?" for letter in text), style)
+    return Text(inert(text), style)
 
 
 def say(text: str, style: str = "", stderr: bool = False) -> None:
-    Console(highlight=False, stderr=stderr).print(printable(text, style), soft_wrap=True)
+    Terminal(highlight=False, stderr=stderr).print(printable(text, style), soft_wrap=True)
 
 
 def figure_table(figures: Iterable[tuple[str, str, str]]) -> Table:
@@ -34,7 +41,7 @@ def show(
 ) -> None:
     for name, text in circumstances:
         say(f"{name}: {text}", "dim")
-    Console(highlight=False, markup=False).print("", table, "")
+    Terminal(highlight=False, markup=False).print("", table, "")
     if verdict:
         say(verdict, "bold")
     for note in (*folder.summary()["notes"], *warnings):
