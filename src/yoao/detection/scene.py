@@ -30,6 +30,7 @@ class Scene(nn.Module):
         self.detector, self.aim = detector, aim
         self.labels: list[int] | None = None  # those that the detector can give, if it tells
         self.training = getattr(detector, "training", False)
+        self.takes_exact_pixels = getattr(detector, "takes_exact_pixels", False)
         self.begin(0)
 
     def begin(self, place: int) -> None:

@@ -113,6 +113,8 @@ class TorchvisionDetector(nn.Module):
 class HuggingFaceDetector(nn.Module):
     """Each image goes as 8-bit pixels through the real processor, just as its saved file would."""
 
+    takes_exact_pixels = True  # It rounds them to the network's dtype for itself.
+
     def __init__(self, network: Any, processor: Any) -> None:
         super().__init__()
         self.network, self.processor, config = network, processor, network.config
@@ -141,6 +143,7 @@ class HuggingFaceDetector(nn.Module):
         if logits.shape[1] > self.network.config.num_labels:  # The last class is "no object".
             logits = log_odds_of_softmax(logits)[:, :-1]
         boxes = box_convert(boxes, "cxcywh", "xyxy") * canvas
+        found["scores"] = found["scores"].float()
         return found | {"candidate_boxes": boxes, "candidate_logits": logits}
 
     def _loss(self, group: list[tuple[dict[str, Tensor], Tensor, dict[str, Tensor]]]) -> Tensor:

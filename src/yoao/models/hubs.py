@@ -7,12 +7,17 @@ from yoao.errors import InputError, brief
 
 
 @contextmanager
-def fetching(spec: str, host: str) -> Iterator[None]:
+def fetching(spec: str, host: str | None) -> Iterator[None]:
+    """Around another library's loader. `host` is None where nothing is downloaded."""
     try:
         yield
     except InputError:
         raise
     except Exception as error:
+        if host is None:
+            raise InputError(
+                f"{spec} cannot be loaded ({brief(error)}); check its files and any weights."
+            ) from error
         raise InputError(
             f"The weights of {spec} could not be fetched ({brief(error)}); "
             f"check the name and the connection to {host}."

@@ -79,7 +79,7 @@ def built(module: Callable[[], ModuleType], folder: Path, place: str, function: 
         for name in function.split("."):
             build = getattr(build, name, None)
         model = build() if callable(build) and not isinstance(build, nn.Module) else build
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # A script may parse the arguments, and exit.
         raise InputError(f"{place}:{function} failed ({brief(error)}); fix that code.") from error
     finally:
         sys.path.remove(str(folder))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from PIL.Image import Image
@@ -23,6 +24,9 @@ class Pretrained(nn.Module):
     mean: Tensor
     std: Tensor
     reversed_channels = False  # whether the network takes blue first
+    processor: Any = None  # a Hugging Face model's, which is saved with its weights
+    # As in the network's own pipeline, pixels are normalised first, and then rounded to its dtype.
+    takes_exact_pixels = True
 
     def __init__(
         self,
@@ -41,4 +45,5 @@ class Pretrained(nn.Module):
 
     def forward(self, pixels: Tensor) -> Tensor:
         pixels = pixels.flip(1) if self.reversed_channels else pixels
-        return self.network((pixels - self.mean) / self.std)
+        dtype = getattr(self.network, "dtype", self.mean.dtype)
+        return self.network(((pixels - self.mean) / self.std).to(dtype))

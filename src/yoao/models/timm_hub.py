@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from yoao.core.tasks import FEATURES
 from yoao.errors import InputError
 from yoao.models.hubs import fetching, reach_hub
 from yoao.models.pretrained import Preprocessing, Pretrained
@@ -18,16 +19,19 @@ def from_timm(name: str, checkpoint: Weights | None) -> Pretrained:
             f"timm has no model {name!r}; timm.list_models(pretrained=True) lists the names."
         )
     network: Any
-    with fetching(f"timm:{name}", "huggingface.co"):
+    local = name.startswith("local-dir:") or (checkpoint and ":" not in name)
+    with fetching(f"timm:{name}", None if local else "huggingface.co"):
         if checkpoint:
             network = checkpoint.fitted(lambda count: timm.create_model(name, num_classes=count))
         else:
             source = None if ":" in name else timm.models.get_pretrained_cfg(name)
+            if source and not source.num_classes:
+                raise InputError(f"timm:{name} {FEATURES}.")
             if source and source.hf_hub_id:
                 reach_hub(source.hf_hub_id, source.hf_hub_filename)
             network = timm.create_model(name, pretrained=True)
     if not network.num_classes:
-        raise InputError(f"timm:{name} gives features, not classes; choose a classifier.")
+        raise InputError(f"timm:{name} {FEATURES}.")
     config = resolve_data_config(model=network)
     _, height, width = config["input_size"]
     preprocessing = Preprocessing(

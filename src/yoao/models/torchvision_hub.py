@@ -34,7 +34,7 @@ def from_torchvision(name: str, checkpoint: Weights | None) -> nn.Module:
         names, count = None if count else names, count or len(weights.meta["categories"])
         return as_published(architecture, weights, count, checkpoint.tensors if checkpoint else {})
 
-    with fetching(f"torchvision:{name}", "download.pytorch.org"):
+    with fetching(f"torchvision:{name}", None if checkpoint else "download.pytorch.org"):
         network = (
             checkpoint.fitted(build)
             if checkpoint

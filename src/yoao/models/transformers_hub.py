@@ -1,18 +1,21 @@
 """Hugging Face's classifiers and detectors, with their preprocessing and class names."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Sequence
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
-from torch import Tensor, nn
+import torch
+from torch import nn
 
+from yoao.core.tasks import FEATURES
 from yoao.errors import InputError
 from yoao.models.detectors import HuggingFaceDetector
 from yoao.models.hubs import fetching, imagenet_ids, reach_hub
-from yoao.models.pretrained import Preprocessing, Pretrained
-from yoao.models.weights import Renewal, Weights
+from yoao.models.pretrained import Pretrained
+from yoao.models.processors import Processing
+from yoao.models.weights import Checkpoint, Renewal, Weights
 
 
 def from_hugging_face(name: str, checkpoint: Weights | None) -> nn.Module:
@@ -20,11 +23,14 @@ def from_hugging_face(name: str, checkpoint: Weights | None) -> nn.Module:
     import transformers
     from transformers import AutoConfig, AutoImageProcessor
 
-    with fetching(f"hf:{name}", "huggingface.co"):
-        if not Path(name).is_dir():
+    folder = Path(name).expanduser()
+    source = str(folder) if folder.is_dir() else name
+    with fetching(f"hf:{name}", None if folder.is_dir() else "huggingface.co"):
+        if not folder.is_dir():
             reach_hub(name, "config.json")
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+        without_hub_kernels(config, name)
+        processor = AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
         detects = any(name.endswith("ForObjectDetection") for name in config.architectures or ())
         if detects and hasattr(config, "text_config"):
             raise InputError(
@@ -33,40 +39,62 @@ def from_hugging_face(name: str, checkpoint: Weights | None) -> nn.Module:
         kind = getattr(
             transformers, f"AutoModelFor{'ObjectDetection' if detects else 'ImageClassification'}"
         )
-
-        def build(count: int | None) -> nn.Module:
-            config.num_labels = count or config.num_labels
-            return kind.from_config(config, trust_remote_code=False)
-
-        if isinstance(checkpoint, Renewal):
-            network = checkpoint.fitted(build)
-        elif checkpoint:
-            # Only transformers knows the older names under which it saves a model's weights.
-            blank = build(None)
-            own = blank.state_dict()
-            heads = [n for n in own if re.search("class|score", n)] if detects else [*own][-1:]
-            # Of heads that are tied, only one is saved.
-            head = next((name for name in reversed(heads) if name in checkpoint.tensors), heads[-1])
-            tensors = checkpoint.under(checkpoint.prefix_of([head]))
-            config.num_labels += len(tensors[head]) - len(own[head])
-            network = complete(
-                type(blank), None, checkpoint.path, config=config, state_dict=tensors
+        if checkpoint is None:
+            network = complete(kind, source, f"hf:{name}", config=config)
+    if checkpoint:
+        with fetching(f"hf:{name}", None):
+            network = (
+                renewed(kind, config, checkpoint)
+                if isinstance(checkpoint, Renewal)
+                else fine_tuned(kind, config, checkpoint, detects)
             )
-        else:
-            network = complete(kind, name, f"hf:{name}")
-    if detects:
-        return HuggingFaceDetector(network.float(), processor)
-    names = [config.id2label[index].split(",")[0] for index in range(config.num_labels)]
-    unnamed = names[0] == "LABEL_0"
-    statistics, reversed_channels, resize = taken_apart(processor)
-    shape = resize(Image.new("RGB", (64, 48))).shape
-    text = f"the resize and crop of {type(processor).__name__}, to {shape[1]} x {shape[2]}"
+    return (HuggingFaceDetector if detects else classifier)(network.eval(), processor)
+
+
+def classifier(network: Any, processor: Any) -> Pretrained:
+    config = network.config
+    names = [config.id2label.get(index, "N/A").split(",")[0] for index in range(config.num_labels)]
+    channels = getattr(getattr(config, "vision_config", config), "num_channels", 3)
+    steps = Processing(processor, channels)
     model = Pretrained(
-        network, statistics, Preprocessing((3, shape[1], shape[2]), resize, text),
-        None if unnamed else names, imagenet_ids(names),
+        network, steps.normalization, steps.preprocessing,
+        None if names[0] == "LABEL_0" else names, imagenet_ids(names),
     )  # fmt: skip
-    model.reversed_channels = reversed_channels
+    model.processor, model.reversed_channels = processor, steps.reversed_channels
     return model
+
+
+def without_hub_kernels(config: Any, name: str) -> None:
+    """A config can name repositories of kernels, which transformers would fetch and run."""
+    if getattr(config, "quantization_config", None):
+        raise InputError(
+            f"hf:{name} is quantised, for which transformers may fetch and run code; load it in "
+            "a function of your own, and name that as FILE.py:FUNCTION."
+        )
+    # Each of these setters also reaches the parts of a composite config.
+    config._attn_implementation = "eager" if config._attn_implementation == "eager" else None
+    config._experts_implementation = None
+
+
+def renewed(kind: Any, config: Any, renewal: Renewal) -> nn.Module:
+    def build(count: int | None) -> nn.Module:
+        if count and count != config.num_labels:
+            config.num_labels, config.problem_type = count, None
+        return kind.from_config(config, trust_remote_code=False)
+
+    return renewal.fitted(build)
+
+
+def fine_tuned(kind: Any, config: Any, checkpoint: Checkpoint, detects: bool) -> nn.Module:
+    """Only transformers knows the older names under which it saves a model's weights."""
+    blank = kind.from_config(config, trust_remote_code=False)
+    own = blank.state_dict()
+    heads = [name for name in own if re.search("class|score", name)] if detects else [*own][-1:]
+    # Of heads that are tied, only one is saved.
+    head = next((name for name in reversed(heads) if name in checkpoint.tensors), heads[-1])
+    tensors = checkpoint.under(checkpoint.prefix_of([head]))
+    config.num_labels += len(tensors[head]) - len(own[head])
+    return complete(type(blank), None, checkpoint.path, config=config, state_dict=tensors)
 
 
 def complete(kind: Any, name: str | None, title: object, **options: Any) -> nn.Module:
@@ -77,14 +105,20 @@ def complete(kind: Any, name: str | None, title: object, **options: Any) -> nn.M
     logging.set_verbosity_error()  # Its own report on the weights is checked below.
     try:
         network, loading = kind.from_pretrained(
-            name, trust_remote_code=False, output_loading_info=True, **options
-        )
+            name, trust_remote_code=False, use_kernels=False, output_loading_info=True,
+            ignore_mismatched_sizes=True, **options,
+        )  # fmt: skip
     finally:
         logging.set_verbosity(verbosity)
-    if missing := [key for key in loading["missing_keys"] if "num_batches" not in key]:
+    missing = [key for key in loading["missing_keys"] if "num_batches" not in key]
+    if missing and all(key.startswith("classifier") for key in missing):
+        raise InputError(f"{title} has no trained {min(missing)}, so it {FEATURES}.")
+    if missing:
         raise InputError(
             f"{title} has no trained {min(missing)}; choose a whole classifier or detector."
         )
+    if misfits := [key if isinstance(key, str) else key[0] for key in loading["mismatched_keys"]]:
+        raise InputError(f"{title} has a {min(misfits)} of another shape; check the architecture.")
     if name is None and loading["unexpected_keys"]:
         raise InputError(
             f"{title} has a {min(loading['unexpected_keys'])}, which the model lacks; "
@@ -93,29 +127,16 @@ def complete(kind: Any, name: str | None, title: object, **options: Any) -> nn.M
     return network
 
 
-def taken_apart(
-    processor: Any,
-) -> tuple[tuple[list[float], list[float]], bool, Callable[[Image.Image], Tensor]]:
-    """The mean and deviation, whether colours are reversed, and the resize alone.
-
-    Processors name these steps in many ways, so they are read off plain colours.
-    """
-
-    def process(picture: Image.Image) -> Tensor:
-        return processor(picture, return_tensors="pt")["pixel_values"][0].double()
-
-    def centre(colour: str) -> Tensor:
-        values = process(Image.new("RGB", (64, 64), colour))
-        return values[:, values.shape[1] // 2, values.shape[2] // 2]
-
-    black, white, red = map(centre, ("black", "white", "red"))
-    reverse = bool(red[0] < (black[0] + white[0]) / 2)
-
-    def resize(picture: Image.Image) -> Tensor:
-        shares = (process(picture) - black[:, None, None]) / (white - black)[:, None, None]
-        pixels = (255 * shares).round().clamp(0, 255).byte()
-        return pixels.flip(0) if reverse else pixels
-
-    std = 1 / (white - black)
-    mean, deviation = ([round(v, 6) for v in values.tolist()] for values in (-black * std, std))
-    return (mean, deviation), reverse, resize
+def settings_files(model: Any, dtype: torch.dtype, class_names: Sequence[str]) -> dict[str, str]:
+    """The files that `from_pretrained` needs beside the weights. None for any other model."""
+    ours = isinstance(model, Pretrained | HuggingFaceDetector)
+    network = model.network if ours else model
+    if not hasattr(network, "save_pretrained") or not hasattr(network, "base_model_prefix"):
+        return {}
+    config = deepcopy(network.config)
+    config.architectures, config.dtype = [type(network).__name__], dtype
+    if len(class_names) == config.num_labels and config.id2label.get(0) == "LABEL_0":
+        config.id2label = dict(enumerate(class_names))
+        config.label2id = {name: index for index, name in config.id2label.items()}
+    processor = {"preprocessor_config.json": model.processor.to_json_string()} if ours else {}
+    return {"config.json": config.to_json_string(), **processor}

@@ -1,11 +1,26 @@
-"""A trainer's whole state in one safetensors file."""
+"""What a trainer stores: its whole state, and its best weights for the model's own library."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from yoao.models.pretrained import Pretrained
+from yoao.models.transformers_hub import settings_files
+from yoao.models.weights import with_weights
+from yoao.store.files import write_whole
 from yoao.store.tensors import read_tensors, write_tensors
 from yoao.training.trainer import Record, Trainer
+
+
+def save_weights(trainer: Trainer, path: Path, class_names: Sequence[str] = ()) -> None:
+    """Under the network's own names. A Hugging Face model's settings go into the same folder."""
+    prefix = "network." if isinstance(trainer.network, Pretrained) else ""
+    dtype = next(value.dtype for value in trainer.best.values() if value.is_floating_point())
+    for name, text in settings_files(trainer.subject, dtype, class_names).items():
+        write_whole(path.with_name(name), text.encode())
+    best = {name.removeprefix(prefix): value for name, value in trainer.best.items()}
+    write_tensors(path, best, format="pt")  # transformers 4 asks for that note.
 
 
 def save_checkpoint(trainer: Trainer, path: Path) -> None:
@@ -23,8 +38,13 @@ def save_checkpoint(trainer: Trainer, path: Path) -> None:
 
 def restore_checkpoint(trainer: Trainer, path: Path) -> None:
     tensors, notes = read_tensors(path)
-    trainer.network.load_state_dict({name: tensors[f"last.{name}"] for name in trainer.best})
-    trainer.best = {name: tensors[f"best/{place}"] for place, name in enumerate(trainer.best)}
+    # Of a user's own detector, yoao 0.3 stored only the part called `network`.
+    part = "" if all(f"last.{name}" in tensors for name in trainer.best) else "network."
+    names = [name for name in trainer.best if name.startswith(part)]
+    last = {name: tensors[f"last.{name.removeprefix(part)}"] for name in names}
+    trainer.widen()
+    with_weights(trainer.network, last)
+    trainer.best |= {name: tensors[f"best/{place}"] for place, name in enumerate(names)}
     trainer.record, loop = Record(**json.loads(notes["record"])), trainer.loop
     for optimizer, _ in loop.optimizers:
         state = optimizer.state_dict()

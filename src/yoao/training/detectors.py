@@ -23,7 +23,7 @@ from yoao.detection.precision import require_extra
 from yoao.detection.result import Detection
 from yoao.detection.runner import DetectionRunner, SceneOutcome, detection_settings
 from yoao.errors import InputError
-from yoao.models.detectors import HuggingFaceDetector
+from yoao.models.detectors import HuggingFaceDetector, TorchvisionDetector
 from yoao.training.course import Course
 from yoao.training.trainer import Trainer
 
@@ -70,7 +70,8 @@ class Likelihood(nn.Module):
             with own_random_numbers(torch.initial_seed(), device):
                 yield
         finally:
-            self.detector.eval()
+            for module in self.detector.modules():
+                module.training = False
 
 
 class DetectorTrainer(Trainer):
@@ -96,8 +97,13 @@ class DetectorTrainer(Trainer):
         self.half = False  # bfloat16 would move a box's edge by several pixels.
 
     @property
+    def subject(self) -> nn.Module:
+        return self.likelihood.detector
+
+    @property
     def network(self) -> nn.Module:
-        return getattr(self.likelihood.detector, "network", self.likelihood.detector)
+        ours = isinstance(self.subject, HuggingFaceDetector | TorchvisionDetector)
+        return self.subject.get_submodule("network") if ours else self.subject
 
     @property
     def held_out_scenes(self) -> tuple[ImageSet, Annotations]:

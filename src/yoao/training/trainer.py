@@ -5,12 +5,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from yoao.core.classifier import Classifier
+from yoao.core.classifier import Classifier, set_mode
 from yoao.core.goals import Goal
 from yoao.core.heap import reusing_freed_memory
 from yoao.core.probe import Probe
@@ -25,6 +26,7 @@ from yoao.errors import InputError
 from yoao.evaluation.search import climb, noise
 from yoao.evaluation.verdict import Evaluation
 from yoao.losses import RECIPES
+from yoao.models.weights import with_weights
 from yoao.posing import check_classes, check_range
 from yoao.training import augment
 from yoao.training.course import Course
@@ -94,6 +96,8 @@ class Trainer:
             )
         self.training, self.held_out = random_split(data.count, held, seed)
         self.unreadable: set[int] = set()
+        self._widened: list[tuple[Tensor, torch.dtype]] = []
+        self._own_dtype = self.classifier.dtype
         self.steps_per_epoch = max(len(self.training) // course.batch_size, 1)
 
         clean = self.measure(attack=False)[0]
@@ -110,6 +114,11 @@ class Trainer:
         self.half = course.threat.precision == "auto" and has_fast_bfloat16(self.device)
 
     @property
+    def subject(self) -> nn.Module:
+        """The model as it was given, or in its adapter."""
+        return self.model
+
+    @property
     def network(self) -> nn.Module:
         """The module whose weights are stored."""
         return self.model
@@ -120,6 +129,7 @@ class Trainer:
     def run(self, progressed: Callable[[int], None]) -> None:
         """`progressed` is told of each few steps. The model ends with its best weights."""
         loop, record = self.loop, self.record
+        self.widen()
         if self.size > 1:
             self.loss = nn.parallel.DistributedDataParallel(self.loss, find_unused_parameters=True)
         with self._training():
@@ -127,7 +137,7 @@ class Trainer:
                 start, end = time.perf_counter(), self.steps_per_epoch * (len(record.history) + 1)
                 loss = loop.advance(self._loss_of, min(before + STEPS_AT_ONCE, end))
                 if not math.isfinite(loss):
-                    self.network.load_state_dict(self.best)
+                    with_weights(self.network, self.best)
                     raise InputError(
                         f"The loss is not finite by step {loop.done}, so the best weights so far "
                         "were put back; lower learning_rate, or look for NaN in the model."
@@ -137,7 +147,16 @@ class Trainer:
                 if loop.done == end:
                     self._end_epoch()
                 progressed(loop.done - before)
-        self.network.load_state_dict(self.best)
+        with_weights(self.network, self.best)
+
+    def widen(self) -> None:
+        """Half precision would swallow the updates, so it is float32 until `run` ends."""
+        for tensor in chain(self.model.parameters(), self.model.buffers()):
+            if tensor.dtype in (torch.float16, torch.bfloat16):
+                self._widened.append((tensor, tensor.dtype))
+                tensor.data = tensor.data.float()
+        if self._widened:
+            self.classifier.dtype = torch.float32
 
     def notes(self) -> list[str]:
         robust = [epoch[self.figures[1]] for epoch in self.record.history]
@@ -155,6 +174,7 @@ class Trainer:
         return {
             name: value.to("cpu", copy=True, memory_format=torch.contiguous_format)
             for name, value in self.network.state_dict().items()
+            if isinstance(value, Tensor)
         }
 
     def measure(self, attack: bool) -> tuple[float, float]:
@@ -193,7 +213,8 @@ class Trainer:
         top = max(epoch[key] for epoch in record.history)
         # Within sampling error the later weights are the better bet, as the rate falls to 0.
         if record.history[-1][key] >= top - math.sqrt(top * (1 - top) / len(self.held_out)):
-            record.best_epoch, self.best = len(record.history), self.weights()
+            record.best_epoch = len(record.history)
+            self.best = {name: v.to(self.best[name].dtype) for name, v in self.weights().items()}
 
     def _loss_of(self, batch: list[int]) -> Tensor:
         step, schedule = self.loop.done, self.loop.schedule
@@ -231,9 +252,13 @@ class Trainer:
         try:
             with own_random_numbers(0, self.device), reusing_freed_memory():
                 if not self.model.training:
-                    self.model.train()
+                    set_mode(self.model, True)
                 yield
         finally:
             self.model.zero_grad()
+            while self._widened:
+                tensor, dtype = self._widened.pop()
+                tensor.data = tensor.data.to(dtype)
+            self.classifier.dtype = self._own_dtype
             for module, training in modes.items():
                 module.training = training
