@@ -4,11 +4,14 @@ import copy
 import os
 import subprocess
 import sys
+from collections import namedtuple
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import torchvision
 from safetensors.torch import load_file
 from torch import nn
 from torch.nn import functional as F
@@ -16,8 +19,10 @@ from torch.nn import functional as F
 import toys
 import yoao
 from runs import rows, summary
+from yoao.data.indexed import Indexed
 from yoao.losses import RECIPES
 from yoao.training import augment, trainer
+from yoao.training.course import Course
 
 ATTACKING = [name for name in RECIPES if name not in ("standard", "igr")]
 
@@ -52,9 +57,85 @@ def test_the_regularisers_on_a_linear_model():
     # Over a short way the loss is linear, so only the slope's term is left.
     slope = (yoao.losses.llr(model, x, y, eps=1e-3, slope=0) - plain) / 1e-3
     assert 0 <= slope < 0.01 < (yoao.losses.llr(model, x, y, eps=1e-3) - plain) / 1e-3
-    assert (
-        yoao.losses.trades(model, x, y, eps=0) == plain < yoao.losses.trades(model, x, y, eps=0.1)
-    )
+    torch.testing.assert_close(yoao.losses.trades(model, x, y, eps=0), plain)
+    assert yoao.losses.trades(model, x, y, eps=0.1) > 1.01 * plain
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_loss_takes_the_labels_that_train_takes(recipe):
+    x, y = batch(model := toys.linear())
+
+    def loss(labels):
+        torch.manual_seed(0)
+        return RECIPES[recipe](model, x, labels, eps=0.02)
+
+    for labels in y.float(), y.int(), y.byte(), y[:, None], y.tolist(), y.numpy():
+        assert loss(labels) == loss(y)
+    wrong = {"label 7": y * 0 + 7, "whole": y + 0.5, "15 labels": y[1:], "needs labels": None}
+    for message, labels in (wrong | {"one-hot": F.one_hot(y)}).items():
+        with pytest.raises(yoao.InputError, match=message):
+            loss(labels)
+
+
+Outputs = namedtuple("Outputs", ["logits", "aux_logits"])
+PACKINGS = {
+    "tuple": lambda main, aux: (main, aux),
+    "nested": lambda main, aux: [main, [aux], main.detach()[:, :3]],
+    "named": Outputs,
+    "dictionary": lambda main, aux: {"aux": aux, "out": main},
+    "probabilities": lambda main, aux: (main.softmax(1), aux.softmax(1)),
+}
+
+
+class TwoHeads(nn.Module):
+    def __init__(self, packing):
+        super().__init__()
+        self.main, self.aux, self.packing = toys.linear(), toys.linear(seed=1), packing
+
+    def forward(self, x):
+        if self.training:
+            return PACKINGS[self.packing](self.main(x), self.aux(x))
+        return self.main(x).softmax(1) if self.packing == "probabilities" else self.main(x)
+
+
+@pytest.mark.parametrize("packing", PACKINGS)
+def test_an_auxiliary_head_adds_its_loss(packing):
+    x, y = batch((model := TwoHeads(packing)).main)
+    expected = F.cross_entropy(model.main(x), y) + 0.3 * F.cross_entropy(model.aux(x), y)
+    for recipe in RECIPES.values():
+        torch.testing.assert_close(recipe(model, x, y, eps=1e-7), expected, atol=1e-4, rtol=0)
+
+
+def test_googlenets_auxiliary_heads_are_trained():
+    model = torchvision.models.GoogLeNet(num_classes=3, init_weights=False)
+    before = [head.fc2.weight.clone() for head in (model.aux1, model.aux2)]
+    data = Indexed.of(toys.images(5, (3, 32, 32)), [0, 1, 2, 0, 1])
+    course = Course.resolve(
+        "once", "linf", 0.01, {}, {"precision": "full"}, False, epochs=1, batch_size=4,
+        learning_rate=None, weight_decay=0, augment="none", held_out=1,
+    )  # fmt: skip
+    trainer.Trainer(model, data, replace(course, new_head=True)).run(lambda _: None)
+    assert not any(map(torch.equal, before, (model.aux1.fc2.weight, model.aux2.fc2.weight)))
+
+
+def test_a_train_method_that_starts_a_job_is_never_called():
+    class Wrapper(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = toys.network()
+
+        def forward(self, x):
+            return self.model(x)
+
+        def train(self, trainer=None):
+            raise AssertionError("A job was started.")
+
+    (model := Wrapper()).training = False
+    x, y = batch(model, 40)
+    yoao.losses.once(model, x, y, eps=0.01)
+    yoao.train(model, x, y, eps=0.001, epochs=1, batch_size=12)
+    assert model.model[1].num_batches_tracked == 43
+    assert not any(module.training for module in model.modules())
 
 
 @pytest.mark.parametrize("recipe", ATTACKING)

@@ -2,11 +2,13 @@
 
 Examples are made in evaluation mode, and no gradient of theirs reaches the weights. The loss is
 then taken in the model's own mode. `norm` is "linf" or "l2", and `eps` is in the units of `bounds`.
+Any auxiliary heads add their cross-entropy.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +18,7 @@ from yoao.attacks.ascent import ascend, steepest
 from yoao.attacks.pgd import ffgsm, random_start
 from yoao.attacks.pgd import pgd as pgd_attack
 from yoao.attacks.yoao import yoao as paper_step
+from yoao.core.auxiliary import logits_of_each_head
 from yoao.core.classifier import Classifier, Model
 from yoao.core.goals import Goal
 from yoao.core.norms import NORMS, dot
@@ -24,10 +27,11 @@ from yoao.core.problem import Problem
 from yoao.core.samples import Samples, working_dtype
 from yoao.core.threat import Threat
 from yoao.errors import InputError
-from yoao.posing import check_range
+from yoao.posing import check_classes, check_range
 
 Bounds = tuple[float, float] | None
 ONCE_STEP_SIZES = 0.7, 2.0  # in budgets; the second reaches a corner from any start
+AUXILIARY_WEIGHT = 0.3  # of each such head's loss, as in Szegedy et al. 2015
 
 
 def standard(
@@ -67,7 +71,7 @@ def yoao(
     """The paper's step, as its text has it, cut to the budget. A wrong input stays as it is."""
     with attacking(model, images, labels, eps, norm, bounds) as problem:
         free = problem.within(replace(problem.threat, norm=NORMS["l2"], eps=None)).with_clean_pass()
-        right = free.clean.argmax(1) == labels
+        right = free.clean.argmax(1) == problem.goal.labels
         examples = problem.threat.project(paper_step(free)).where(right[:, None], problem.x)
     return cross_entropy(model, examples.view_as(images), labels)
 
@@ -121,8 +125,9 @@ def trades(
                 u, problem.rows, lambda z, part: divergence(clean[part], z)
             )
             u = problem.threat.project(u + move(problem.rows, gradient))
-    logits, attacked = logits_of(model, images), logits_of(model, u.view_as(images))
-    return F.cross_entropy(logits, labels) + beta * divergence(logits, attacked).mean()
+    logits, loss, auxiliary = training_pass(model, images, labels)
+    attacked, _, _ = training_pass(model, u.view_as(images), labels)
+    return (loss + auxiliary).mean() + beta * divergence(logits, attacked).mean()
 
 
 def llr(
@@ -135,7 +140,7 @@ def llr(
     Unlike there, δ is found by PGD's steps, not Adam's.
     """
     with attacking(model, images, labels, eps, norm, bounds) as problem:
-        x, move = problem.x, steepest(problem, 2.5 * eps / steps)
+        x, move, labels = problem.x, steepest(problem, 2.5 * eps / steps), problem.goal.labels
         (clean, g), u = problem.gradient(x), problem.threat.project(random_start(problem))
         for _ in range(steps):
             logits, gradient = problem.gradient(u)
@@ -144,10 +149,10 @@ def llr(
             u = problem.threat.project(
                 u + move(problem.rows, error.sign()[:, None] * (gradient - g))
             )
-    loss, gradient = loss_and_gradient(model, images, labels)
+    loss, auxiliary, gradient = losses_and_gradient(model, images, labels)
     linear = dot(u - x, gradient)
-    rise = F.cross_entropy(logits_of(model, u.view_as(images)), labels, reduction="none") - loss
-    return (loss + linearity * (rise - linear).abs() + slope * linear.abs()).mean()
+    rise = training_pass(model, u.view_as(images), labels)[1] - loss
+    return (loss + auxiliary + linearity * (rise - linear).abs() + slope * linear.abs()).mean()
 
 
 def igr(
@@ -155,10 +160,10 @@ def igr(
     bounds: Bounds = (0, 1), weight: float | None = None,
 ) -> Tensor:  # fmt: skip
     """Ross and Doshi-Velez 2018: ℓ(x) + λ·‖∇ℓ(x)‖₂². λ is by default (r/2)², r the budget in L2."""
-    loss, gradient = loss_and_gradient(model, images, labels)
+    loss, auxiliary, gradient = losses_and_gradient(model, images, labels)
     if weight is None:
         weight = eps**2 / 4 * (gradient.shape[1] if norm == "linf" else 1)
-    return (loss + weight * dot(gradient, gradient)).mean()
+    return (loss + auxiliary + weight * dot(gradient, gradient)).mean()
 
 
 RECIPES: dict[str, Callable[..., Tensor]] = {
@@ -178,12 +183,25 @@ def as_classifier(model: Model, images: Tensor) -> Classifier:
     return model if isinstance(model, Classifier) else Classifier(model, None, images.device)
 
 
-def logits_of(model: Model, images: Tensor) -> Tensor:
-    return as_classifier(model, images)(images.to(working_dtype(images)))
+def classes_of(images: Tensor, labels: Any) -> Tensor:
+    if (classes := Samples.checked(images, labels).labels) is None:
+        raise InputError("A loss needs labels; pass one class index for each input.")
+    return classes.to(images.device, copy=True)
+
+
+def training_pass(model: Model, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The logits, each example's cross-entropy, and the weighted one of any auxiliary heads."""
+    classes = classes_of(images, labels)
+    heads = logits_of_each_head(as_classifier(model, images), images.to(working_dtype(images)))
+    check_classes("label", classes, heads[0].shape[1])
+    classes = classes.to(heads[0].device)
+    loss, *others = (F.cross_entropy(logits, classes, reduction="none") for logits in heads)
+    return heads[0], loss, AUXILIARY_WEIGHT * sum(others, torch.zeros_like(loss))
 
 
 def cross_entropy(model: Model, images: Tensor, labels: Tensor) -> Tensor:
-    return F.cross_entropy(logits_of(model, images), labels)
+    _, loss, auxiliary = training_pass(model, images, labels)
+    return (loss + auxiliary).mean()
 
 
 def divergence(logits: Tensor, other: Tensor) -> Tensor:
@@ -191,12 +209,16 @@ def divergence(logits: Tensor, other: Tensor) -> Tensor:
     return F.kl_div(q, p, reduction="none", log_target=True).sum(1)
 
 
-def loss_and_gradient(model: Model, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Each example's loss and flat input gradient, through which the weights can be trained."""
+def losses_and_gradient(
+    model: Model, images: Tensor, labels: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Both of `training_pass`'s losses, and the first one's flat input gradient, through which
+    the weights can be trained."""
     with torch.inference_mode(False), torch.enable_grad():
-        images, labels = images.detach().clone().requires_grad_(), labels.clone()
-        loss = F.cross_entropy(logits_of(model, images), labels, reduction="none")
-        return loss, torch.autograd.grad(loss.sum(), images, create_graph=True)[0].flatten(1)
+        images = images.detach().clone().requires_grad_()
+        _, loss, auxiliary = training_pass(model, images, labels)
+        (gradient,) = torch.autograd.grad(loss.sum(), images, create_graph=True)
+        return loss, auxiliary, gradient.flatten(1)
 
 
 @contextmanager
@@ -213,8 +235,13 @@ def attacking(
         # Weights that were cast here, with no gradient, must not serve the training pass.
         torch.autocast(kind, dtype, enabled=half, cache_enabled=False),
     ):
-        samples = Samples.checked(images, labels)
-        x = samples.inputs.flatten(1).to(working_dtype(images), copy=True)
+        classes = classes_of(images, labels)
+        x = images.detach().flatten(1).to(working_dtype(images), copy=True)
         check_range(threat := Threat(x, NORMS[norm], eps, bounds))
         probe = Probe(classifier, images.shape[1:], len(x))
-        yield Problem.unopened(probe, Goal(labels.clone()), threat)
+        try:
+            yield Problem.unopened(probe, Goal(classes), threat)
+        except (IndexError, RuntimeError):
+            # Asking first would cost a pass in every step.
+            check_classes("label", classes, classifier(images[:2].to(x.dtype)).shape[1])
+            raise
