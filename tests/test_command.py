@@ -12,6 +12,7 @@ from torchvision.transforms.functional import to_tensor
 import toys
 import yoao
 from runs import rows, summary
+from yoao.attacks import METHODS
 
 
 @pytest.mark.parametrize(("method", "norm"), toys.METHODS_AND_NORMS)
@@ -169,7 +170,7 @@ def table():
 
 
 def test_compare_gives_each_method_the_figures_of_its_own_run(command):
-    extra = "--methods", "once, fgsm,pgd", "--option", "pgd.eps=2/255", "--steps", "3"
+    extra = "--methods", "once, fgsm,pgd", "--norm", "linf", "--eps", "2/255", "--steps", "3"
     status, printed = command(*extra, name="compare")
     assert status == 0 and all(word in printed for word in ("once", "fgsm", "pgd", "Saved"))
     command("--method", "pgd", "--eps", "2/255", "--steps", "3", out="alone")
@@ -187,6 +188,37 @@ def test_compare_gives_each_method_the_figures_of_its_own_run(command):
     assert Path("run/report.html").read_text().count("<h3>") == 6
     assert command("--methods", "once", "--overwrite", name="compare")[0] == 0
     assert [path.name for path in Path("run/methods").iterdir()] == ["once"]
+
+
+@pytest.mark.parametrize(
+    ("words", "norm", "eps"),
+    [
+        ("once,tight,pgd", "linf", 8 / 255),
+        ("once,tight", "l2", None),
+        ("yoao,pgd", "l2", 1),
+        ("pifgsmpp,fgsm", "linf", 8 / 255),
+        ("tight,sparsefool", "l1", None),
+        ("fgsm,pgd --eps 2/255", "linf", 2 / 255),
+        ("once,pgd --norm l2", "l2", 1),
+        ("once,pgd --bounds 0,2", "linf", 16 / 255),
+    ],
+)
+def test_compare_holds_all_methods_to_one_threat(command, words, norm, eps):
+    status, printed = command("--methods", *words.split(), "--limit", "8", name="compare")
+    assert status == 0 and f"{norm}, {'budget' if eps else 'no budget'}" in printed
+    assert {(line["norm"], line["eps"]) for line in summary()["methods"]} == {(norm, eps)}
+    distances = [float(row["distance"]) for row in rows() if row["status"] == "fooled"]
+    assert max(distances) <= (eps or np.inf) * 1.00001
+
+
+@pytest.mark.parametrize("method", [n for n, m in METHODS.items() if "early_stop" in m.options])
+def test_transfer_is_of_attacks_that_ran_to_their_end(command, method):
+    extra = "--methods", method, "--steps", "6", "--eps", "30/255"
+    command(*extra, "--transfer", toys.SPEC, name="compare")
+    command(*extra, "--option", f"{method}.early_stop=True", name="compare", out="early")
+    assert (
+        table()[method]["mean_steps"] == "6.0" and summary("early")["methods"][0]["mean_steps"] < 6
+    )
 
 
 def test_compare_shows_what_saving_and_another_model_undo(command):
@@ -219,7 +251,15 @@ def test_compare_shows_what_saving_and_another_model_undo(command):
     [
         (["--methods", "once,best"], "no method 'best'"),
         (["--methods", "once,fgsm", "--norm", "l2"], "fgsm has no norm 'l2'"),
-        (["--methods", "once,fgsm", "--option", "fgsm.eps=0.001"], "under one grey level"),
+        (
+            ["--methods", "once,fgsm", "--option", "fgsm.eps=0.001", "--option", "once.eps=0.001"],
+            "under one grey level",
+        ),
+        (["--methods", "once,pgd", "--eps", "8/255"], "give the norm too"),
+        (["--methods", "once,pgd", "--option", "pgd.eps=2/255"], "pgd has linf 2/255"),
+        (["--methods", "once,pgd", "--option", "once.norm=l2"], "One table holds one threat"),
+        (["--methods", "fgsm,onepixel"], "share no norm"),
+        (["--methods", "pgd", "--transfer", toys.SPEC, "--option", "pgd.early_stop=True"], "early"),
         (["--methods", "once", "--option", "steps=2"], "pgd.steps=40"),
         (["--methods", "once", "--transfer", "two.py:model"], "2 classes, not 5"),
     ],

@@ -19,7 +19,7 @@ TESTS = Path(__file__).parent
 RANDOM = {
     "attack": ["--method", "pgd", "--eps", "1/255"],
     "evaluate": ["--eps", "0.5/255", "--effort", "0.02"],
-    "compare": ["--methods", "once,pgd", "--option", "pgd.eps=1/255"],
+    "compare": ["--methods", "once,pgd", "--norm", "linf", "--eps", "1/255"],
 }
 # The second worker dies in the middle of its work, once.
 MORTAL = """import os, pathlib, toys

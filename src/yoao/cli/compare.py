@@ -10,6 +10,7 @@ from rich import box
 from rich.table import Table
 from torch import Tensor
 
+from yoao.attacks.method import Method
 from yoao.cli.attack import runner_for, settings_for
 from yoao.cli.job import Job, started
 from yoao.cli.options import CompareOptions
@@ -19,7 +20,13 @@ from yoao.cli.values import parse_options
 from yoao.core.classifier import Classifier
 from yoao.core.goals import Goal
 from yoao.errors import InputError
-from yoao.report.comparison import cells, figures, shared_circumstances, write_comparison
+from yoao.report.comparison import (
+    cells,
+    figures,
+    shared_circumstances,
+    threat_text,
+    write_comparison,
+)
 from yoao.report.page import write_attack_report
 from yoao.runner import Runner
 from yoao.settings import Settings, find_method
@@ -98,6 +105,7 @@ def print_table(folder: RunFolder) -> None:
 
 
 def all_settings(options: CompareOptions) -> list[Settings]:
+    """Each method's settings, under one norm and one budget."""
     names = list(dict.fromkeys(name.strip() for name in options.methods.split(",")))
     own: dict[str, dict[str, Any]] = {name: {} for name in names}
     for key, value in parse_options(options.options).items():
@@ -105,16 +113,43 @@ def all_settings(options: CompareOptions) -> list[Settings]:
         if (method := method.replace("_", "-")) not in own:
             raise InputError(f"--option {key} names none of --methods; write it as pgd.steps=40.")
         own[method][option] = value
+    methods = {name: find_method(name)[1] for name in names}
+    # A budget without a norm is left to be refused where it has two meanings.
+    norm = options.norm or (None if options.eps else common_norm(methods))
 
-    def resolve(name: str) -> Settings:
-        shared = {
-            key: own[name].pop(key, getattr(options, key)) for key in ("norm", "eps", "steps")
-        }
-        if "steps" not in find_method(name)[1].options:
+    def resolve(name: str, eps: Any) -> Settings:
+        rest, known = dict(own[name]), methods[name].options
+        usual = {"norm": norm, "eps": eps, "steps": options.steps}
+        shared = {key: rest.pop(key, value) for key, value in usual.items()}
+        if "steps" not in known:
             shared["steps"] = None
-        return settings_for(name, replace(options, **shared), own[name])
+        if options.transfer and "early_stop" in known and rest.setdefault("early_stop", False):
+            raise InputError(
+                f"An attack that stops early understates transfer; leave {name}.early_stop out."
+            )
+        return settings_for(name, replace(options, **shared), rest)
 
-    return [resolve(name) for name in names]
+    every = [resolve(name, options.eps) for name in names]
+    if defaults := [s.eps for s in every if s.eps is not None and "eps" not in own[s.name]]:
+        every = [resolve(name, options.eps or min(defaults)) for name in names]
+    threats = {threat_text(s.norm.name, s.eps): s.name for s in every}
+    if len({(s.norm.name, s.eps) for s in every}) > 1:
+        found = ", ".join(f"{name} has {threat}" for threat, name in threats.items())
+        raise InputError(
+            f"One table holds one threat, but {found}; give --norm and --eps for all methods, "
+            "or make a run for each threat."
+        )
+    return every
+
+
+def common_norm(methods: dict[str, Method]) -> str:
+    """The first that all have. Methods that need a budget choose first."""
+    choosers = sorted(methods.values(), key=lambda method: not any(method.norms.values()))
+    for norm in choosers[0].norms:
+        if all(norm in method.norms for method in choosers):
+            return norm
+    found = "; ".join(f"{name}: {', '.join(method.norms)}" for name, method in methods.items())
+    raise InputError(f"These methods share no norm ({found}); make a run for each norm.")
 
 
 def second_model(job: Job, spec: str, first: Classifier) -> Classifier:
@@ -134,19 +169,20 @@ def logits_of(judge: Classifier, images: Tensor, seed: int = 0) -> Tensor:
 def rechecked(
     job: Job, folder: RunFolder, judges: dict[str, Classifier], settings: Settings
 ) -> Iterator[dict[str, Any]]:
-    """The method's rows, each with whether its example, as an 8-bit file, fools each judge.
+    """The method's rows, each with whether its example, as an image file, fools each judge.
 
     That is empty for an input that was not attacked, or that the judge gets wrong anyway.
     """
     every, (low, high), kept = list(folder.rows()), job.data.bounds, 0
+    top = job.data.levels - 1
     for start in range(0, len(every), RECHECK_BATCH):
         rows: list[dict[str, Any]] = list(every[start : start + RECHECK_BATCH])
         clean = job.data.read(slice(start, start + len(rows))).inputs.nan_to_num(0)
         saved = clean.clone()
         for place, row in enumerate(rows):
             if row["image"]:
-                levels = (folder.load_image(row["image"], (low, high)) * 255).round()
-                saved[place] = levels * (high - low) / 255 + low
+                levels = (folder.load_image(row["image"], (low, high)) * top).round()
+                saved[place] = levels * (high - low) / top + low
         labels = torch.tensor([int(row["label"] or 0) for row in rows])
         targets = (
             None if (target := settings.targets) is None else 0 * labels + torch.tensor(target)

@@ -7,6 +7,7 @@ from typing import Any
 from matplotlib.ticker import LogLocator
 
 from yoao import intervals
+from yoao.figures import budget_text
 from yoao.report.page import caption, data_url, difference_picture, embedded, render
 from yoao.report.plots import as_png, new_figure
 from yoao.report.summary import circumstances
@@ -63,8 +64,17 @@ def cells(line: Mapping[str, Any]) -> dict[str, tuple[str, str]]:
 
 
 def shared_circumstances(manifest: Mapping[str, Any]) -> list[tuple[str, str]]:
-    shared = [pair for pair in circumstances(manifest) if pair[0] not in ("Method", "Threat")]
-    return shared + ([("Transfer to", manifest["transfer"])] if manifest["transfer"] else [])
+    shared = {name: text for name, text in circumstances(manifest) if name != "Method"}
+    # The first release let each method keep its own norm and budget.
+    if len({(s["norm"], s["eps"]) for s in manifest["method_settings"].values()}) > 1:
+        shared["Threat"] = "one for each method, so the rows cannot be ranked"
+    if manifest["transfer"]:
+        shared["Transfer to"] = manifest["transfer"]
+    return list(shared.items())
+
+
+def threat_text(norm: str, eps: float | None) -> str:
+    return f"{norm} without a budget" if eps is None else f"{norm} {budget_text(eps)}"
 
 
 def write_comparison(folder: RunFolder) -> None:
