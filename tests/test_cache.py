@@ -1,3 +1,4 @@
+import os
 import sqlite3
 import time
 from contextlib import closing
@@ -61,6 +62,41 @@ def test_a_stale_entry_is_never_used(tmp_path, change, options):
     yoao.attack(model, X, cache=tmp_path)
     change(model)
     assert yoao.attack(model, **{"images": X} | options, steps=1, cache=tmp_path).backwards.all()
+
+
+def test_a_change_that_only_dark_inputs_meet_is_seen_in_the_source(tmp_path, monkeypatch):
+    def inverting(self, x, forward=Slow.forward):
+        return forward(self, torch.where(x.mean((1, 2, 3), True) < 0.35, 1 - x, x))
+
+    x = torch.cat([X[:-1], X[-1:] - 0.2])
+    yoao.attack(Slow(), x, cache=tmp_path)
+    monkeypatch.setattr(Slow, "forward", inverting)
+    cached = yoao.attack(Slow(), x, cache=tmp_path)
+    assert torch.equal(cached.adversarial, yoao.attack(Slow(), x).adversarial)
+
+
+def test_a_change_outside_the_source_is_seen_on_the_stored_inputs(tmp_path, monkeypatch):
+    class Stretching(Slow):
+        def forward(self, x):
+            low = x.amin((1, 2, 3), True) * ("STRETCH" in os.environ)
+            return super().forward(x - low.where(low > 0.1, 0))
+
+    yoao.attack(Stretching(), X, cache=tmp_path)
+    assert not yoao.attack(Stretching(), X[10:], steps=1, cache=tmp_path).backwards.any()
+    monkeypatch.setenv("STRETCH", "1")
+    assert yoao.attack(Stretching(), X[10:], steps=1, cache=tmp_path).backwards.all()
+
+
+def test_a_model_that_counts_its_calls_keeps_its_entries(tmp_path):
+    class Counting(Slow):
+        calls = 0
+
+        def forward(self, x):
+            Counting.calls += 1
+            return super().forward(x)
+
+    yoao.attack(Counting(), X, cache=tmp_path)
+    assert not yoao.attack(Counting(), X, steps=1, cache=tmp_path).backwards.any()
 
 
 def test_the_size_is_bounded_and_a_larger_data_set_still_gains(tmp_path):

@@ -18,6 +18,7 @@ from yoao.cli.inputs import read_images
 from yoao.cli.options import InputOptions, JobOptions, RunOptions, TrainOptions
 from yoao.cli.reading import files_opened, keep_apart, taken
 from yoao.core.classifier import Classifier, Model
+from yoao.data.imageset import ImageSet
 from yoao.errors import InputError
 from yoao.models.detectors import is_detector
 from yoao.models.load import load_model, on_device, renew
@@ -82,8 +83,10 @@ class Job:
         return other
 
     def on_rows(self, rows: Sequence[int]) -> Self:
-        other = self._titled(f"{len(rows)} held out of {self.data_title}")
-        other.data = self.data.subset(rows)
+        return self.with_data(self.data.subset(rows), f"{len(rows)} held out of {self.data_title}")
+
+    def with_data(self, data: ImageSet, title: str | None = None) -> Self:
+        (other := self._titled(title or self.data_title)).data = data
         return other
 
     def _titled(self, title: str) -> Self:
@@ -130,7 +133,7 @@ class Job:
         return values.parse_target(text, self.names, getattr(self.model, "class_ids", None))
 
     def identify(self, classifier: Classifier) -> dict[str, Any]:
-        return model_identity(classifier, self.data.shape, self.data.bounds)
+        return model_identity(classifier, self.data)
 
     @cached_property
     def data_digest(self) -> str:

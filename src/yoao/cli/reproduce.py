@@ -80,7 +80,7 @@ class Reproduction:
         identity: dict[str, Any] = {"data": [data.digest() for data in self.tests.values()]}
         if self.accurate:
             classifier = Classifier(self.accurate.model, None, self.device)
-            identity["model"] = model_identity(classifier, self.tests["cifar10"].shape, (0, 1))
+            identity["model"] = model_identity(classifier, self.tests["cifar10"])
         return {
             "command": "reproduce",
             "model": "the paper's models",

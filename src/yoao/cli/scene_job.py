@@ -5,15 +5,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 
 from yoao.cli.job import Job
 from yoao.core.classifier import Classifier
+from yoao.core.objects import Objects
 from yoao.data.coco import Annotations
 from yoao.data.scenes import scenes_of
 from yoao.detection.aim import Aim
 from yoao.detection.scene import Scene
 from yoao.models.detectors import adapted
+from yoao.store.answers import row_of_detections
 from yoao.store.identity import model_identity
 
 
@@ -42,12 +45,18 @@ class SceneJob(Job):
         """Also settles the annotations' labels, for which the detector has to be asked."""
         scene = Scene(self.model, Aim())
 
-        def answer(x: Tensor) -> Tensor:
+        def detections(image: Tensor) -> Objects:
             scene.begin(0)
-            classifier.alongside(scene)(x)
-            return scene.detections(x[0]).scores.sort(descending=True).values[None]
+            classifier.alongside(scene)(image[None])
+            return scene.detections(image)
 
-        identity = model_identity(classifier, self.data.shape, (0, 1), answer)
+        def answer(images: Tensor) -> Tensor:
+            return torch.cat([row_of_detections(detections(x), x.shape[1:]) for x in images])
+
+        def scores(images: Tensor) -> Tensor:
+            return detections(images[0]).scores.sort(descending=True).values[None]
+
+        identity = model_identity(classifier, self.data, answer, scores)
         self.annotations = self.annotations and self.annotations.labelled_for(*scene.classes)
         return identity
 

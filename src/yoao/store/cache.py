@@ -6,16 +6,52 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from yoao.core.probe import Probe
+from yoao.core.threat import Threat
 from yoao.errors import InputError, brief
-from yoao.store.identity import raw
+from yoao.store.answers import scores_of
+from yoao.store.identity import fingerprint, fixed_input, layers_digest
+from yoao.store.source import source_around
+from yoao.store.tensors import raw
 
 FORMAT_VERSION = 1
 # What reading costs, for the choice between storing and recomputing.
 SECONDS_PER_ENTRY, SECONDS_PER_BYTE = 3e-5, 1e-9
+INPUTS_KEPT = 4
+# Layers from these do nothing that their weights and their `repr` do not show.
+PLAIN_LIBRARIES = {"torch", "torchvision", "timm", "transformers", "yoao"}
+
+
+def open_cache(
+    folder: Path, most_bytes: float, probe: Probe, head: Threat
+) -> "GradientCache | None":
+    """The cache for the probe's model, unless its passes do not repeat. `head` has real inputs."""
+    classifier, model, x = probe.classifier, probe.classifier.model, head.x
+    if not isinstance(model, nn.Module):
+        raise InputError(
+            "The cache cannot tell when a function's weights change; pass a torch.nn.Module."
+        )
+    noise, row = fixed_input(x.shape[1], head.bounds).to(x), x.new_zeros(1).long()
+    source, answer = source_around(model, lambda: probe.logits(noise, row).tolist())
+    if classifier.randomised or probe.substitute:
+        return None
+    half = bool(probe.view and probe.view.half)
+    key = fingerprint(model, answer, classifier.normalize, probe.shape, x.dtype, half)
+    cache = GradientCache(folder, most_bytes, key)
+    libraries = {type(module).__module__.partition(".")[0] for module in source.modules}
+    if source.parts or libraries - PLAIN_LIBRARIES:
+        cache.model += source.digest().encode() + layers_digest(model, source)
+        inputs = cache.first_inputs(x[:INPUTS_KEPT].nan_to_num(0, 0, 0)).view(-1, *probe.shape)
+        first, second = (bytes(raw(scores_of(classifier, inputs))) for _ in range(2))
+        if first != second:  # It has a generator of its own, or a memory.
+            return None
+        cache.model = hashlib.sha256(cache.model + first).digest()
+    return cache
 
 
 class GradientCache:
@@ -43,12 +79,7 @@ class GradientCache:
     ) -> Tensor:
         """A row for each input. `compute` is given the indices of those that are not stored."""
         keys = self._keys(question, x, classes)
-        with self._opened() as database:
-            query = "SELECT numbers FROM contents WHERE key = ?"
-            stored = [database.execute(query, (key,)).fetchone() for key in keys]
-            update = "UPDATE entries SET used = ? WHERE key = ?"
-            database.executemany(update, [(time.time(), key) for key in keys])
-        rows = [found and torch.frombuffer(bytearray(found[0]), dtype=x.dtype) for found in stored]
+        rows: list[Any] = [found and as_row(found, x.dtype) for found in self._read(keys)]
         if missing := [index for index, row in enumerate(rows) if row is None]:
             start = time.perf_counter()
             computed = compute(torch.tensor(missing, device=x.device)).cpu()
@@ -58,6 +89,22 @@ class GradientCache:
             for index, row in zip(missing, computed, strict=True):
                 rows[index] = row
         return torch.stack(rows).to(x.device)
+
+    def first_inputs(self, x: Tensor) -> Tensor:
+        """The inputs that this model first came with, so that later runs can ask it the same."""
+        key = hashlib.sha256(self.model + b"first inputs").digest()
+        if (found := self._read([key])[0]) is None:
+            self._store([key], x.cpu().view(1, -1))
+            found = self._read([key])[0]  # Another run may have been quicker.
+        return x if found is None else as_row(found, x.dtype).to(x.device)
+
+    def _read(self, keys: Sequence[bytes]) -> list[bytes | None]:
+        with self._opened() as database:
+            query = "SELECT numbers FROM contents WHERE key = ?"
+            stored = [database.execute(query, (key,)).fetchone() for key in keys]
+            update = "UPDATE entries SET used = ? WHERE key = ?"
+            database.executemany(update, [(time.time(), key) for key in keys])
+        return [found and found[0] for found in stored]
 
     def _keys(self, question: str, x: Tensor, classes: Tensor) -> list[bytes]:
         return [
@@ -101,3 +148,7 @@ class GradientCache:
                 f"The cache {self.path} cannot be used ({brief(error)}); "
                 "delete it, or name another folder."
             ) from error
+
+
+def as_row(numbers: bytes, dtype: torch.dtype) -> Tensor:
+    return torch.frombuffer(bytearray(numbers), dtype=dtype)

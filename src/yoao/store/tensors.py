@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
@@ -11,6 +12,14 @@ from yoao.errors import InputError, brief
 from yoao.store.files import write_whole
 
 FORMAT_VERSION = 1
+
+
+def raw(tensor: Tensor) -> memoryview:
+    """Its bytes. One that is not yet filled has none."""
+    if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
+        return memoryview(b"")
+    dense = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
+    return dense.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], **notes: str) -> None:
