@@ -161,3 +161,13 @@ def test_trainings_batch_size_is_not_free(command, out):
     name, *words = json.loads(Path("commands.json").read_text())["train"].split()
     status, printed = command(*words, "--batch-size", "8", name=name, out=f"1/{out}")
     assert status == 2 and "batch_size was 16 and is now 8" in printed
+
+
+@pytest.mark.parametrize(("forward", "expected"), [("x", 0), ("x - x.mean(0) + 0.5", 2)])
+def test_an_attacks_batch_size_is_free_unless_the_answers_depend_on_it(command, forward, expected):
+    Path("net.py").write_text(
+        f"import toys\nnet = toys.network()\ndef model():\n    return lambda x: net({forward})"
+    )
+    assert command("--method", "fgsm", model="net.py:model")[0] == 0
+    status, printed = command("--method", "fgsm", "--batch-size", "1", model="net.py:model")
+    assert status == expected and ("batch_size was None" in printed) == bool(expected)

@@ -97,7 +97,7 @@ def test_a_change_is_refused_by_name_but_a_move_is_none(stopped, command):
         (["--steps", "3"], {}, "steps was 10 and is now 3"),
         (["--limit", "600"], {}, "limit was None and is now 600"),
         ([], {"model": "weights.py:model"}, "the model has other weights"),
-        ([], {"model": "code.py:model"}, "other answers"),
+        ([], {"model": "code.py:model"}, "the model gives other answers"),
         ([], {"data": "pixel.npz"}, "the data is not the same"),
     ]:
         status, printed = command(*RANDOM["attack"], *extra, **paths)

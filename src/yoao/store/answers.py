@@ -53,7 +53,10 @@ def row_of_detections(found: Objects, size: Sequence[int]) -> Tensor:
 
 
 def record(answer: Answer, batches: Sequence[Tensor], device: torch.device) -> dict[str, Any]:
-    """Every entry of the answers. For a random model, each entry's mean and deviation."""
+    """Every entry of the answers. For a random model, each entry's mean and deviation.
+
+    A model is "coupled" if an input's answer depends on the others in its batch.
+    """
 
     def draw() -> Tensor:
         return torch.cat([answer(batch.to(device)).cpu() for batch in batches])
@@ -66,7 +69,11 @@ def record(answer: Answer, batches: Sequence[Tensor], device: torch.device) -> d
     first, second = finite(draws)
     kept = {"device": device.type, "rounding": rounding, "shape": list(first.shape)}
     if ((first - second).abs() <= tolerance(first, ROUNDING / 10)).all():
-        return kept | {"mean": packed(first)}
+        alone = finite([answer(batches[0][:1].to(device)).cpu()]) if len(batches[0]) > 1 else None
+        share = ROUNDING if device.type == "cpu" else ROUNDING_ACROSS_DEVICES
+        allowed = tolerance(first, max(share, rounding))
+        coupled = alone is not None and bool(((alone - first[0]).abs() > allowed).any())
+        return kept | {"coupled": coupled, "mean": packed(first)}
     deviation, mean = torch.std_mean(finite(draws + [draw() for _ in range(DRAWS - 2)]), 0)
     return kept | {"mean": packed(mean), "deviation": packed(deviation)}
 

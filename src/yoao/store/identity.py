@@ -2,7 +2,7 @@
 
 import hashlib
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -17,9 +17,6 @@ from yoao.store.answers import Answer
 from yoao.store.source import Source, source_around
 from yoao.store.tensors import raw
 
-# An attack's batch size changes a result by no more than rounding, and is what one changes after a
-# crash. Training's lies a level deeper in the settings, and is not free.
-FREE_SETTINGS = {"batch_size"}
 # Options that an earlier release did not have, each with the value that it behaved as.
 IMPLIED_OPTIONS = {"early_stop": True}
 # The first release did not record these, so its runs cannot be held to them.
@@ -128,11 +125,15 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]
         yield f"it is a run of yoao {old['command']}"
         return
     before, now = old["identity"], new["identity"]
-    yield from changed_settings(old["settings"], new["settings"])
+    # An attack's batch size is what one changes after a crash, and is free unless the answers
+    # depend on the batch. Training's lies a level deeper in the settings, and is never free.
+    coupled = now.get("model", {}).get("answers", {}).get("coupled")
+    free = () if coupled else ("batch_size",)
+    yield from changed_settings(old["settings"], new["settings"], free)
     keys = "limit", "preprocessing", "methods"
     yield from changed_values(*({key: run.get(key) for key in keys} for run in (old, new)))
     for name, settings in list(new.get("method_settings", {}).items())[1:]:
-        yield from changed_settings(old["method_settings"].get(name, settings), settings)
+        yield from changed_settings(old["method_settings"].get(name, settings), settings, free)
     same_inputs = all(old.get(key) == new.get(key) for key in keys) and (
         before["data"] == now["data"]
     )
@@ -147,10 +148,12 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]
             yield f"the {part} is not the same"
 
 
-def changed_settings(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
+def changed_settings(
+    old: Mapping[str, Any], new: Mapping[str, Any], free: Container[str]
+) -> Iterator[str]:
     def binding(settings: Mapping[str, Any]) -> dict[str, Any]:
         options = IMPLIED_OPTIONS | settings.get("options", {})
-        return {n: v for n, v in settings.items() if n not in FREE_SETTINGS} | {"options": options}
+        return {n: v for n, v in settings.items() if n not in free} | {"options": options}
 
     return changed_values(binding(old), binding(new))
 
