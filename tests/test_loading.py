@@ -52,7 +52,8 @@ def test_named_folders_follow_the_models_names(tmp_path):
 def test_a_limit_does_not_renumber_the_classes(tmp_path):
     write_folders(tmp_path, "abcde")
     data = yoao.load_data(tmp_path, toys.linear(), limit=2)
-    assert data.labels.tolist() == [0, 1] and data.class_names == list("abcde")
+    assert data.class_names == list("abcde")
+    assert [data.class_names[label] for label in data.labels] == [name[0] for name in data.ids]
 
 
 def test_stray_files_are_ignored_and_a_damaged_image_is_named(tmp_path):

@@ -83,10 +83,13 @@ def test_an_unclear_table_names_the_cause(text, message):
         table(text)
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
-def test_another_encoding_is_named(encoding):
-    with pytest.raises(yoao.InputError, match="CSV UTF-8"):
-        table(CLEAN, encoding=encoding)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16"])
+@pytest.mark.parametrize("name", ["é", "ÀÉÎ", "½ × 3°", "œuf’s €"])
+@pytest.mark.parametrize("header", ["", "file\tlabel\r\n"])
+def test_each_encoding_that_excel_saves(encoding, name, header):
+    Path("set/images/c.png").rename(f"set/images/{name}.png")
+    data = table(f"{header}{name}.png\t3\r\n", encoding=encoding)
+    assert data.ids == [f"images/{name}.png"] and data.labels.tolist() == [3]
 
 
 def test_columns_offsets_and_names():

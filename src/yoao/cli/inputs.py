@@ -9,6 +9,7 @@ from yoao.core.classifier import Model
 from yoao.data.encoded import Request
 from yoao.data.imageset import ImageSet
 from yoao.data.load import load
+from yoao.data.numbering import in_models_order
 from yoao.data.tables import Columns
 
 
@@ -17,4 +18,6 @@ def read_images(
 ) -> ImageSet:
     columns = Columns(options.image_column, options.label_column, options.label_offset)
     request = Request(model, options.size, limit, getattr(options, "full_size", False))
-    return replace(load(path, labels, columns, request), bounds=values.parse_bounds(options.bounds))
+    bounds = values.parse_bounds(options.bounds)
+    data = load(path, labels, columns, request).mapped(lambda part: replace(part, bounds=bounds))
+    return in_models_order(data, model, values.parse_normalize(options.normalize))

@@ -21,7 +21,9 @@ Test = Annotated[Path | None, option("Score on this, not on a part of --data.", 
 AnnotationFile = Annotated[
     Path | None, option("A detector's objects, as COCO JSON.", "FILE", LABELS)
 ]
-Levels = Annotated[str, option("256 is the 8-bit grid; none is continuous.", "256|none", ATTACK)]
+Levels = Annotated[
+    str, option("auto is the files' grid; none is continuous.", "auto|256|none", ATTACK)
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +39,9 @@ class FolderOptions:
 class JobOptions(FolderOptions):
     model: Annotated[str, option("timm:NAME, hf:OWNER/NAME, FILE.py:FUNCTION and more.", "SPEC")]
     data: Annotated[Path, option("Images, a label table, an array file, or a name.", "PATH")]
-    limit: Annotated[int | None, option("Take only the first N images.", "N")] = None
+    limit: Annotated[
+        int | None, option("Take N images: the first, unless they are sorted.", "N")
+    ] = None
     weights: Annotated[Path | None, option("Load these into the model.", "FILE", MODEL)] = None
 
 
@@ -58,7 +62,7 @@ class InputOptions(JobOptions):
 @dataclass(frozen=True, kw_only=True)
 class RunOptions(InputOptions):
     mask: Annotated[Path | None, option("White where pixels may change.", "IMAGE", ATTACK)] = None
-    levels: Levels = "256"
+    levels: Levels = "auto"
     substitute: Annotated[str | None, option("Its gradients stand in.", "SPEC", ATTACK)] = None
 
     batch_size: Annotated[int | None, option("By default, what fits.", "N", ENGINE)] = None

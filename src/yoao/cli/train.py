@@ -11,20 +11,24 @@ from torch import distributed
 from yoao.cli import values
 from yoao.cli.detect import detect_into, print_detection
 from yoao.cli.evaluate import evaluate_into, print_evaluation
-from yoao.cli.job import J, Job, model_settings, started
+from yoao.cli.job import Job, model_settings, started
 from yoao.cli.options import TrainOptions
 from yoao.cli.scene_job import SceneJob
 from yoao.cli.terminal import say
 from yoao.data.indexed import Indexed
+from yoao.data.outputs import CHECKPOINT, WEIGHTS
+from yoao.data.overlap import without_copies
+from yoao.data.scenes import Scenes, scenes_for_training
+from yoao.data.splits import for_training
 from yoao.errors import InputError
 from yoao.evaluation.plan import Plan
 from yoao.findings import Findings
+from yoao.models.weights import Checkpoint
 from yoao.progress import progress_bar
 from yoao.report.training import write_training_report
-from yoao.store.run_folder import CHECKPOINT, WEIGHTS, RunFolder
-from yoao.store.tensors import read_tensors, write_tensors
+from yoao.store.run_folder import RunFolder
 from yoao.team import Workers
-from yoao.training.checkpoints import restore_checkpoint, save_checkpoint
+from yoao.training.checkpoints import restore_checkpoint, save_checkpoint, save_weights
 from yoao.training.course import Course
 from yoao.training.detectors import STEPS_JUDGED, DetectorTrainer
 from yoao.training.trainer import Trainer
@@ -44,18 +48,23 @@ def run_train(options: TrainOptions) -> None:
     if bool(options.test_annotations) != bool(detects and options.test):
         raise InputError("For a detector, --test and --test-annotations go together.")
     with started(options, "train", SceneJob if detects else Job) as job:
-        folder, team, inner = job.folder, job.team, RunFolder(job.folder.path / "evaluation")
-        trainer, testing, evaluate = prepared(job, course, options)
-        if team.leads:
+        job, given = separated(job, options)
+        folder, team, inner = job.folder, job.team, job.folder.part("evaluation")
+        trainer, testing, evaluate = prepared(job, given, course, options)
+
+        def manifest() -> dict[str, Any]:
             settings = {
                 "method": course.recipe, "norm": course.threat.norm.name, "eps": course.eps,
                 "options": course.options, **threat,
                 "training": {name: getattr(course, name) for name in plain},
             }  # fmt: skip
-            manifest = job.manifest(trainer.classifier, settings)
-            manifest["identity"]["test data"] = testing.data_digest
-            folder.open(manifest, options.overwrite)
-        if not team.share(lambda: folder.finished):
+            own = job.manifest(trainer.classifier, settings)
+            own["identity"]["test data"] = testing.data_digest
+            if isinstance(testing, SceneJob) and options.test:
+                own["identity"]["test annotation file"] = testing.annotation_digest
+            return own
+
+        if not job.open(manifest):
             train(job, trainer)
             evaluate(inner)
             if team.leads:
@@ -64,30 +73,56 @@ def run_train(options: TrainOptions) -> None:
                 (folder.path / CHECKPOINT).unlink(missing_ok=True)
         if team.leads:
             write_training_report(folder)
+            data, count = folder.manifest()["data"], folder.summary()["training_count"]
+            say(f"Trained on {count} inputs of {data}")
             (print_detection if detects else print_evaluation)(inner, folder)
             say(f"Weights: {folder.path / WEIGHTS}")
 
 
+def separated(job: Job, options: TrainOptions) -> tuple[Job, Job | None]:
+    """The job on the images to learn from, and on those to judge on unless they are held out."""
+    if isinstance(job, SceneJob):
+        learned, judged = scenes_for_training((job.data, job.annotations), options.annotations)
+        test = on_scenes(job, judged) if judged else None
+        job = on_scenes(job, learned)
+    else:
+        data, held = for_training(job.data)
+        labelled = held is not None and held.labels is not None
+        job, test = job.with_data(data), job.with_data(held) if held and labelled else None
+    if options.test:
+        test = job.on(options.test, options.test_annotations)
+        if test.data.labels is None and not isinstance(job, SceneJob):
+            raise InputError(
+                f"{options.test} has no labels; give class folders, a table or a .npz."
+            )
+    if test is None:
+        return job, None
+    data, rows = without_copies(job.data, test.data)
+    if isinstance(job, SceneJob) and job.annotations:
+        return on_scenes(job, (data, job.annotations.subset(rows))), test
+    return job.with_data(data), test
+
+
+def on_scenes(job: SceneJob, scenes: Scenes) -> Job:
+    other = job.with_data(scenes[0])
+    other.annotations = scenes[1]
+    return other
+
+
 def prepared(
-    job: Job, course: Course, options: TrainOptions
+    job: Job, given: Job | None, course: Course, options: TrainOptions
 ) -> tuple[Trainer, Job, Callable[[RunFolder], None]]:
     """The trainer, the test data, and the closing evaluation on that."""
-
-    def test_data(trainer: Trainer, job: J) -> J:
-        given = options.test and job.on(options.test, options.test_annotations)
-        return given or job.on_rows(trainer.held_out)
-
     place = job.team.rank, job.team.size
     if isinstance(job, SceneJob):
         tuner = DetectorTrainer(job.model, job.data, job.annotations, course, *place)
-        scenes = test_data(tuner, job)
-        assert scenes.annotations
+        scenes = given or job.on_rows(tuner.held_out)
+        assert isinstance(scenes, SceneJob) and scenes.annotations
         scenes.annotations = scenes.annotations.labelled_for(*tuner.known_classes)
         runner = tuner.attack(scenes.data, scenes.annotations, STEPS_JUDGED)
         return tuner, scenes, lambda inner: detect_into(inner, scenes, runner, False, [])
     trainer = Trainer(job.model, Indexed.of(job.data, None), course, *place)
-    if (testing := test_data(trainer, job)).data.labels is None:
-        raise InputError(f"{options.test} has no labels; give class folders, a table or a .npz.")
+    testing = given or job.on_rows(trainer.held_out)
     threat = model_settings(options)
     plan = Plan.resolve(options.norm, course.eps, 1, None, None, levels=None, **threat)
     return trainer, testing, lambda inner: evaluate_into(inner, testing, plan, overwrite=False)
@@ -109,7 +144,7 @@ def train(job: Job, trainer: Trainer) -> None:
             ):
                 folder.begin()
                 if trainer.record.history:
-                    write_tensors(folder.path / WEIGHTS, trainer.best)
+                    save_weights(trainer, folder.path / WEIGHTS, job.names)
                 save_checkpoint(trainer, folder.path / CHECKPOINT)
                 saved = time.monotonic()
             if team.leads and epoch_ended:
@@ -117,8 +152,10 @@ def train(job: Job, trainer: Trainer) -> None:
             team.check()
 
         trainer.run(progressed)
+    if team.leads:  # A run that resumes after its last step has saved nothing yet.
+        save_weights(trainer, folder.path / WEIGHTS, job.names)
     team.meet()
-    trainer.network.load_state_dict(read_tensors(folder.path / WEIGHTS)[0])
+    Checkpoint(folder.path / WEIGHTS).load_into(trainer.network)
 
 
 @contextmanager

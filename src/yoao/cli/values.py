@@ -11,8 +11,10 @@ from torch import Tensor
 
 from yoao.core.classifier import Normalize
 from yoao.data.classes import look_up
-from yoao.data.pictures import channels_first, open_picture
+from yoao.data.depth import DEEP, SHALLOW
+from yoao.data.pictures import as_shares, open_picture, with_channels
 from yoao.errors import InputError, brief
+from yoao.settings import Levels
 
 
 def numbers(text: str, option: str, example: str) -> tuple[float, ...]:
@@ -34,10 +36,14 @@ def parse_normalize(text: str | None) -> Normalize | None:
     return numbers(mean, "--normalize", example), numbers(std, "--normalize", example)
 
 
-def parse_levels(text: str) -> int | None:
-    if text.lower() not in ("256", "auto", "none"):
-        raise InputError(f"--levels must be 256, which a PNG file holds, or none; not {text!r}.")
-    return None if text.lower() == "none" else 256
+def parse_levels(text: str) -> Levels:
+    """ "auto" stands for the levels of the data's files, which `Job.on_grid` fills in."""
+    choices: dict[str, Levels] = {"auto": "auto", "256": SHALLOW, "65536": DEEP, "none": None}
+    if text.lower() not in choices:
+        raise InputError(
+            f"--levels must be 256 or 65536, which a PNG file holds, auto or none; not {text!r}."
+        )
+    return choices[text.lower()]
 
 
 def parse_target(text: str | None, names: Sequence[str], ids: Sequence[str] | None) -> int | None:
@@ -75,4 +81,4 @@ def parse_device(text: str | None) -> torch.device:
 
 
 def read_mask(path: Path | None) -> Tensor | None:
-    return None if path is None else channels_first(open_picture(path).convert("L")) > 127
+    return None if path is None else as_shares(with_channels(open_picture(path), 1)) > 0.5

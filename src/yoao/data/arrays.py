@@ -1,8 +1,12 @@
 """Data sets held in one file: .npz, .npy, and MNIST's idx format."""
 
 import gzip
+import re
 import zlib
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
@@ -14,32 +18,98 @@ from PIL import Image
 from torch import Tensor
 
 from yoao.core.samples import as_classes
-from yoao.data.encoded import Request
+from yoao.data.depth import DEEP, SHALLOW
+from yoao.data.encoded import IN_16_BITS, Request
+from yoao.data.fitting import Fitting
 from yoao.data.imageset import ImageSet
-from yoao.data.pictures import Fitting
+from yoao.data.splits import KINDS, TEST, TRAIN, WHOLE, Splits, kind_of
 from yoao.errors import InputError, brief
 
 Array = NDArray[Any]
 DAMAGED = OSError, ValueError, EOFError, BadZipFile, zlib.error
+NAMES = ("images", "x", "image", "imgs"), ("labels", "y", "label")  # of the arrays in a .npz
 
 
-def read_npz(path: Path) -> tuple[Array, Array | None]:
+def array_splits(path: Path, labels: Path | None, offset: int) -> Splits:
+    """Empty unless `path` is a file of arrays."""
+    if path.suffix.lower() == ".npz":
+        return {
+            name: reader([path], partial(read_npz, path, *keys), offset)
+            for name, keys in npz_keys(path).items()
+        }
+    if path.suffix.lower() == ".npy":
+        files = [path, labels] if labels else [path]
+        return {
+            WHOLE: reader(
+                files, lambda: (read_npy(path), read_npy(labels) if labels else None), offset
+            )
+        }
+    return {WHOLE: idx_reader(path, offset)} if is_idx_images(path) else {}
+
+
+def idx_splits(files: Sequence[Path], offset: int) -> Splits:
+    """A file that is there both gzipped and not counts once."""
+    return {
+        re.split(r"[-_.]?(?:images|idx3)", file.name)[0]: idx_reader(file, offset)
+        for file in reversed(files)
+        if is_idx_images(file) and file.is_file()
+    }
+
+
+def idx_reader(path: Path, offset: int) -> Callable[[Request], ImageSet]:
+    return reader([path, *labels_beside(path)], partial(read_mnist, path), offset)
+
+
+def reader(
+    files: Sequence[Path], arrays: Callable[[], tuple[Array, Array | None]], offset: int
+) -> Callable[[Request], ImageSet]:
+    def read(request: Request) -> ImageSet:
+        return from_arrays(files[0], *arrays(), request).shifted(offset).reading(lambda: files)
+
+    return read
+
+
+@contextmanager
+def archive(path: Path) -> Iterator[Any]:
     try:
         with np.load(path, allow_pickle=False) as file:
-            keys = {key.lower(): key for key in file.files}
-            images = next((keys[key] for key in ("images", "x", "x_test") if key in keys), None)
-            labels = next((keys[key] for key in ("labels", "y", "y_test") if key in keys), None)
-            # Other arrays may be labels, and to ignore them would report the wrong accuracy.
-            if images and (labels or len(keys) == 1):
-                return file[images], file[labels] if labels else None
+            yield file
     except (*DAMAGED, TypeError) as error:
         raise InputError(
             f"{path} cannot be read ({brief(error)}); save plain arrays with numpy.savez."
         ) from error
-    raise InputError(
-        f"{path} holds {', '.join(keys.values()) or 'nothing'}; "
-        "name the arrays `images` and, if there are any, `labels`."
-    )
+
+
+def npz_keys(path: Path) -> dict[str, tuple[str, str | None]]:
+    """Each split's arrays of images and of labels: x_train, trainY, val_images and the like."""
+    with archive(path) as file:
+        keys = file.files
+    found: dict[str, dict[str, str]] = defaultdict(dict)
+    for key in keys:
+        before, split, after = [*re.split(f"({'|'.join(KINDS)})", key.lower(), maxsplit=1), "", ""][
+            :3
+        ]
+        found[split][(before + after).strip("_- ")] = key
+    splits, known = {}, 0
+    for split, arrays in found.items():
+        images, labels = (next((arrays[n] for n in names if n in arrays), None) for names in NAMES)
+        if images:
+            splits[split], known = (images, labels), known + 1 + bool(labels)
+    # Other arrays may be labels, and to ignore them would report the wrong accuracy.
+    if not splits or (known < len(keys) and not all(labels for _, labels in splits.values())):
+        raise InputError(
+            f"{path} holds {', '.join(keys) or 'nothing'}; "
+            "name the arrays `images` and, if there are any, `labels`."
+        )
+    if len(splits) > 1 and WHOLE in splits:  # x and y beside x_test and y_test, or x_train
+        rest = TEST if any(kind_of(name) == TRAIN for name in splits) else TRAIN
+        splits.setdefault(rest, splits.pop(WHOLE))
+    return splits
+
+
+def read_npz(path: Path, images: str, labels: str | None) -> tuple[Array, Array | None]:
+    with archive(path) as file:
+        return file[images], file[labels] if labels else None
 
 
 def read_npy(path: Path) -> Array:
@@ -55,10 +125,14 @@ def is_idx_images(path: Path) -> bool:
     return "idx3-ubyte" in path.name
 
 
-def read_mnist(path: Path) -> tuple[Array, Array | None]:
-    """The labels are in the file beside it, under MNIST's own naming."""
+def labels_beside(path: Path) -> list[Path]:
+    """Under MNIST's own naming."""
     name = path.name.replace("images", "labels").replace("idx3", "idx1").removesuffix(".gz")
-    beside = [file for end in ("", ".gz") if (file := path.with_name(name + end)).is_file()]
+    return [file for end in ("", ".gz") if (file := path.with_name(name + end)).is_file()]
+
+
+def read_mnist(path: Path) -> tuple[Array, Array | None]:
+    beside = labels_beside(path)
     return read_idx(path), read_idx(beside[0]) if beside else None
 
 
@@ -76,37 +150,41 @@ def read_idx(path: Path) -> Array:
 def from_arrays(path: Path, images: Array, labels: Array | None, request: Request) -> ImageSet:
     if request.full_size:
         raise InputError(f"{path} holds arrays, not photos; leave --full-size out.")
-    limit = request.limit
     if labels is not None and labels.shape[:1] != images.shape[:1]:
         raise InputError(
             f"{path} has images of shape {images.shape} but labels of shape {labels.shape}; "
             "give one label for each image."
         )
-    images = as_pixels(path, images)[:limit]
+    images = as_pixels(path, images)
+    deep = images.dtype.kind != "f" and images.dtype != np.uint8
     fitting = Fitting.choose(request.model, request.size, images.shape[1:])
     ready = fitting.shape == images.shape[1:]
-    if not ready and images.dtype != np.uint8:
+    if not ready and images.dtype.kind == "f":
         raise InputError(
             f"{path} has {images.dtype} images of shape {images.shape[1:]}, but the model takes "
             f"{fitting.shape}; resize them, or save them as uint8 to have that done."
         )
 
     def read(rows: Sequence[int]) -> Tensor:
+        if deep:
+            levels = torch.from_numpy(images[list(rows)].astype(np.int32))
+            return torch.stack([fitting(image, str(path)) for image in levels])
         if ready:
             return torch.from_numpy(np.array(images[list(rows)], images.dtype.newbyteorder("=")))
         chosen = images[list(rows)]
         arrays = (image[0] if len(image) == 1 else image.transpose(1, 2, 0) for image in chosen)
         return torch.stack([fitting(Image.fromarray(array), str(path)) for array in arrays])
 
-    classes = None if labels is None else as_classes(labels[:limit], "labels")
+    classes = None if labels is None else as_classes(labels, "labels")
     ids = [str(index) for index in range(len(images))]
     return ImageSet(
-        ids, classes, fitting.shape, read, lambda row: images[row].tobytes(), fitting.description
-    )
+        ids, classes, fitting.shape, read, lambda row: images[row].tobytes(),
+        fitting.description + IN_16_BITS * deep, levels=DEEP if deep else SHALLOW,
+    ).limited(request.limit)  # fmt: skip
 
 
 def as_pixels(path: Path, images: Array) -> Array:
-    """(images, channels, height, width), as uint8 or floating point."""
+    """(images, channels, height, width), as uint8, as 16-bit levels or as floating point."""
     shape = images.shape
     if images.ndim == 3:  # Grey images, or a single one with its colours last.
         images = images[None] if shape[2] == 3 else images[:, None]
@@ -119,6 +197,6 @@ def as_pixels(path: Path, images: Array) -> Array:
         )
     if images.dtype.kind == "f" or images.dtype == np.uint8:
         return images
-    if images.dtype.kind not in "iu" or images.min() < 0 or images.max() > 255:
-        raise InputError(f"{path} has {images.dtype} images; save them as uint8, or as floats.")
-    return images.astype(np.uint8)
+    if images.dtype.kind not in "iu" or images.min() < 0 or (top := images.max()) >= DEEP:
+        raise InputError(f"{path} has {images.dtype} images; save them as uint8, uint16 or floats.")
+    return images if top >= SHALLOW else images.astype(np.uint8)

@@ -1,10 +1,7 @@
-"""Annotations in COCO's format."""
+"""The objects in each image, and the detector's classes that they belong to."""
 
-import json
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
@@ -12,7 +9,7 @@ from torch import Tensor
 
 from yoao.core.objects import Objects
 from yoao.data.classes import look_up
-from yoao.errors import InputError, brief
+from yoao.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -22,6 +19,7 @@ class Annotation:
     objects: Objects
     crowd: Tensor
     size: tuple[int, int] | None = None  # the height and width that the boxes were drawn on
+    from_file: bool = False
 
     @classmethod
     def of(cls, given: Any) -> "Annotation":
@@ -49,6 +47,15 @@ class Annotation:
             raise InputError(
                 f"{name} is {shape[-2]} x {shape[-1]}, but was annotated at {self.size[0]} x "
                 f"{self.size[1]}; use the images as they were annotated, unscaled and unturned."
+            )
+        boxes = self.objects.boxes
+        # A file's boxes are judged all together, since a single image may hold an odd one.
+        if self.from_file or not len(boxes):
+            return
+        if boxes.max() <= 1 or (boxes[:, :2] >= torch.tensor(shape[:-3:-1])).any(1).all():
+            raise InputError(
+                f"The boxes of image {name} lie outside it, or are shares of its size; give them "
+                f"in pixels of the image as it is passed, {shape[-2]} x {shape[-1]}."
             )
 
 
@@ -115,62 +122,3 @@ def labels_of_categories(
         f"({categories[stranger]}) is; give the model a `class_names` list with "
         "the annotations' names, or for training a new head with --classes."
     )
-
-
-def read_coco(path: Path, ids: Sequence[str]) -> Annotations:
-    """The annotations of the image files `ids`. The file may list other images too."""
-    try:
-        content = json.loads(path.read_bytes())
-        categories = {int(c["id"]): str(c["name"]) for c in content["categories"]}
-        entries = defaultdict(list)
-        for entry in content["annotations"]:
-            entries[str(entry["image_id"])].append(entry)
-        if strangers := entries.keys() - {str(image["id"]) for image in content["images"]}:
-            raise ValueError(f"no image has the id {min(strangers)}")
-        images = records_of(ids, content["images"], path)
-        found = [annotation(image, entries[str(image["id"])], categories) for image in images]
-    except InputError:
-        raise
-    except (ValueError, KeyError, TypeError, RuntimeError) as error:
-        raise InputError(
-            f"{path} is not a file of COCO annotations ({brief(error)}); it needs images, "
-            "categories, and annotations with an image_id, a category_id and a bbox."
-        ) from error
-    return Annotations(found, categories)
-
-
-def records_of(ids: Sequence[str], records: Sequence[Any], path: Path) -> list[Any]:
-    """By path, by file name, or without the suffix, which a saved example has changed."""
-
-    def keys(name: str) -> tuple[str, ...]:
-        whole = PurePosixPath(name.replace("\\", "/"))
-        return str(whole), str(whole.with_suffix("")), whole.name, whole.stem
-
-    known = defaultdict(list)
-    for record in records:
-        for key in enumerate(keys(record["file_name"])):
-            known[key].append(record)
-    found: dict[int, Any] = {}
-    for name in ids:
-        matches = next((known[key] for key in enumerate(keys(name)) if key in known), [])
-        if len(matches) != 1 or id(matches[0]) in found:
-            raise InputError(
-                f"{path} has no single entry of its own for {name}; give the folder of exactly the "
-                "images that it annotates, or a part of them."
-            )
-        found[id(matches[0])] = matches[0]
-    return list(found.values())
-
-
-def annotation(image: Any, entries: Sequence[Any], categories: dict[int, str]) -> Annotation:
-    labels = torch.tensor([int(entry["category_id"]) for entry in entries]).long()
-    if strangers := set(labels.tolist()) - categories.keys():
-        raise ValueError(f"no category has the id {min(strangers)}")
-    boxes = torch.tensor([[float(v) for v in e["bbox"]] for e in entries]).reshape(len(entries), 4)
-    if not (boxes.isfinite().all() and (boxes[:, 2:] >= 0).all()):
-        raise ValueError(f"a bbox of {image['file_name']} is not left, top, width and height")
-    boxes[:, 2:] += boxes[:, :2]
-    crowd = torch.tensor([bool(int(entry.get("iscrowd") or 0)) for entry in entries]).bool()
-    height, width = (int(image.get(side) or 0) for side in ("height", "width"))
-    size = (height, width) if height and width else None
-    return Annotation(Objects(boxes, labels, torch.ones(len(entries))), crowd, size)

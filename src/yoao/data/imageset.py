@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from yoao.core.samples import Samples
+from yoao.data.sampling import families, kept_rows
+from yoao.errors import InputError
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -21,7 +23,7 @@ class ImageSet(Dataset[Tensor | tuple[Tensor, int]]):
     ids: Sequence[str]
     labels: Tensor | None
     shape: tuple[int, ...]  # of one image, channels first
-    pixels: Callable[[Sequence[int]], Tensor]  # 8-bit or floating-point
+    pixels: Callable[[Sequence[int]], Tensor]  # whole levels, or floating-point
     source: Callable[[int], bytes]  # one image as it is stored
     preprocessing: str
     class_names: Sequence[str] | None = None
@@ -33,12 +35,17 @@ class ImageSet(Dataset[Tensor | tuple[Tensor, int]]):
     loader: Callable[[Image], Tensor] | None = None
     files: Callable[[], Iterable[Path]] = tuple  # all that it is read from, tables included
     choices: tuple[str, ...] = ()  # how it was picked from what the path holds, in words
+    split: str = ""  # the name of the split that it is
+    # If that split was not asked for: the training split, and the whole of this one.
+    divided: Callable[[], tuple["ImageSet", "ImageSet"]] | None = None
+    numbered_folders: Sequence[str] = ()  # sorted as text, while the labels are their numbers
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def __repr__(self) -> str:
-        return f"ImageSet({len(self)} images of shape {self.shape}, {self.preprocessing})"
+        described = "; ".join((self.preprocessing, *self.choices))
+        return f"ImageSet({len(self)} images of shape {self.shape}, {described})"
 
     def __getitem__(self, index: int) -> Tensor | tuple[Tensor, int]:
         index = range(len(self))[index]
@@ -49,9 +56,9 @@ class ImageSet(Dataset[Tensor | tuple[Tensor, int]]):
     def read(self, rows: slice | Sequence[int]) -> Samples:
         rows = range(len(self))[rows] if isinstance(rows, slice) else rows
         inputs = self.pixels(rows)
-        if inputs.dtype == torch.uint8:
+        if not inputs.is_floating_point():
             low, high = self.bounds
-            inputs = inputs.float().mul_(high - low).div_(255).add_(low)
+            inputs = inputs.float().mul_(high - low).div_(self.levels - 1).add_(low)
         inputs = inputs.float()
         if self.unreadable:
             inputs[[self.ids[row] in self.unreadable for row in rows]] = torch.nan
@@ -64,7 +71,33 @@ class ImageSet(Dataset[Tensor | tuple[Tensor, int]]):
             labels=None if self.labels is None else self.labels[list(rows)],
             pixels=lambda places: self.pixels([rows[place] for place in places]),
             source=lambda place: self.source(rows[place]),
+            divided=None,
         )
+
+    def limited(self, limit: int | None) -> "ImageSet":
+        if limit is None or limit >= len(self):
+            return self
+        groups = families(self.ids) if self.labels is None else self.labels.tolist()
+        rows, said = kept_rows(groups, limit)
+        return replace(self.subset(rows), choices=(*self.choices, *said))
+
+    def shifted(self, offset: int) -> "ImageSet":
+        if not offset or self.labels is None:
+            return self
+        if not 0 <= int(self.labels.min()) + offset < 2**31:
+            raise InputError(f"An offset of {offset} needs labels that it leaves at 0 or more.")
+        return replace(self, labels=self.labels + offset)
+
+    def mapped(self, change: Callable[["ImageSet"], "ImageSet"]) -> "ImageSet":
+        """With the same change to the splits that training would take."""
+        if (divided := self.divided) is None:
+            return change(self)
+
+        def changed() -> tuple[ImageSet, ImageSet]:
+            learned, judged = divided()
+            return change(learned), change(judged)
+
+        return replace(change(self), divided=changed)
 
     def reading(self, more: Callable[[], Iterable[Path]]) -> "ImageSet":
         return replace(self, files=lambda: chain(self.files(), more()))

@@ -2,24 +2,32 @@
 
 import os
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from yoao.core.classifier import Model
 from yoao.data import named
-from yoao.data.arrays import Array, from_arrays, is_idx_images, read_mnist, read_npy, read_npz
+from yoao.data.arrays import array_splits, idx_splits
 from yoao.data.encoded import Request
-from yoao.data.folders import entries, find_images, from_files
+from yoao.data.folders import find_images, from_folders, unlabelled
 from yoao.data.imageset import ImageSet
-from yoao.data.outputs import leads_to_a_run
-from yoao.data.parquet import find_shards, from_parquet
-from yoao.data.tables import TABLE_SUFFIXES, Columns, from_table
+from yoao.data.layouts import folder_splits
+from yoao.data.numbering import in_models_order
+from yoao.data.parquet import parquet_splits
+from yoao.data.paths import located, path_and_split
+from yoao.data.pictures import SUFFIXES
+from yoao.data.splits import WHOLE, Splits, by_path, chosen
+from yoao.data.tables import TABLE_SUFFIXES, WORKBOOK_SUFFIXES, Columns, table_splits
 from yoao.errors import InputError
+
+PARQUET_WITHIN = 3  # levels of folders, as in default/test/0000.parquet
 
 
 def load_data(
     path: str | os.PathLike[str],
     model: Model | None = None,
     *,
+    split: str | None = None,
     size: int | None = None,
     limit: int | None = None,
     labels: str | os.PathLike[str] | None = None,
@@ -31,76 +39,61 @@ def load_data(
 
     Args:
         path: An image, a folder of images or of class folders, a label table, a .npz, .npy,
-            Parquet or MNIST idx file, or a name such as "cifar10" or "mnist:train".
+            Parquet or MNIST idx file, or a name such as "cifar10".
         model: Supplies the preprocessing, and the class order for labels that are names.
+        split: "train", "validation" or "test", as "mnist:train" also says. By default the labelled
+            test or validation split, in whose place `train` and `universal` learn from the
+            training split.
         size: Resize and crop to this many pixels a side, for a model that does not say.
-        limit: Keep only the first so many images.
+        limit: Keep only so many images: the first ones, or a fair sample if the data is sorted.
         labels: A table of labels for a folder of images, or a .npy of labels for a .npy of images.
+            "none" leaves a folder's tables and class folders unread.
         image_column: The table's column of images, where its name is not a usual one.
         label_column: The table's column of labels, likewise.
         label_offset: Added to each label: −1 for labels that count from 1.
     """
     columns = Columns(image_column, label_column, label_offset)
-    return load(Path(path), Path(labels) if labels else None, columns, Request(model, size, limit))
+    request = Request(model, size, limit, split=split)
+    return in_models_order(
+        load(Path(path), Path(labels) if labels else None, columns, request), model
+    )
 
 
 def load(path: Path, labels: Path | None, columns: Columns, request: Request) -> ImageSet:
-    path, labels = path.expanduser(), labels and labels.expanduser()
     name, _, split = str(path).lower().partition(":")
-    if not path.exists() and name in named.NAMES and split in ("", "test", "train"):
-        data = from_arrays(path, *named.read_named(name, split == "train"), request)
-        return replace(data, class_names=named.CIFAR10_CLASSES if name == "cifar10" else None)
-    for given in filter(None, (path, labels)):
-        if not given.exists():
-            raise InputError(f"There is no file or folder {given}; check the path.")
-    suffix = "" if path.is_dir() else path.suffix.lower()
+    if name in named.NAMES and not path.exists():
+        splits = named.named_splits(name, columns.label_offset)
+    else:
+        path, split = path_and_split(path)
+        splits = find_splits(path, labels, columns)
+    data = chosen(path, splits, replace(request, split=request.split or split))
+    if columns.label_offset and data.labels is None:
+        raise InputError(f"An offset needs labels, and {path} gives none; leave it out.")
+    return data
+
+
+def find_splits(path: Path, labels: Path | None, columns: Columns) -> Splits:
+    suffix, offset = "" if path.is_dir() else path.suffix.lower(), columns.label_offset
     if labels and not (path.is_dir() or suffix == ".npy"):
         raise InputError("`labels` goes with a folder of images, or with a .npy file of them.")
-
-    if suffix in TABLE_SUFFIXES:
-        return from_table(path, path.parent, columns, request)
-    if suffix in (".xlsx", ".xls", ".ods"):
-        raise InputError(f"{path} is a workbook; save its sheet as CSV UTF-8.")
-    if path.is_dir() and (table := labels or own_table(path, columns)):
-        return from_table(table, path, columns, request)
-    if shards := [path] if suffix == ".parquet" else find_shards(path) if path.is_dir() else []:
-        return from_parquet(shards, columns, request)
-    if columns.image or columns.label:
-        raise InputError(f"{path} is not a table, so it has no columns; name one as --labels.")
-    if arrays := read_arrays(path, labels):
-        data = from_arrays(path, *arrays, request).reading(lambda: filter(None, (path, labels)))
-        return shifted(data, columns.label_offset)
-    root, ids = (path, find_images(path)) if path.is_dir() else (path.parent, [path.name])
-    return shifted(from_files(root, ids, request), columns.label_offset)
-
-
-def read_arrays(path: Path, labels: Path | None) -> tuple[Array, Array | None] | None:
-    if path.is_dir():
-        # In name order, MNIST's test set comes before its training set.
-        idx_files = sorted(filter(is_idx_images, path.iterdir()))
-        return read_mnist(idx_files[0]) if idx_files else None
-    if path.suffix.lower() == ".npz":
-        return read_npz(path)
-    if path.suffix.lower() == ".npy":
-        return read_npy(path), read_npy(labels) if labels else None
-    return read_mnist(path) if is_idx_images(path) else None
-
-
-def own_table(root: Path, columns: Columns) -> Path | None:
-    """A folder's one table, if columns were named or the images lie beside it in images/."""
-    tables = [entry for entry in entries(root) if entry.suffix.lower() in (".csv", ".tsv")]
-    folders = [
-        entry.name.lower()
-        for entry in entries(root)
-        if entry.is_dir() and not leads_to_a_run(entry)
-    ]
-    meant = columns.image or columns.label or folders == ["images"]
-    return tables[0] if meant and len(tables) == 1 else None
-
-
-def shifted(data: ImageSet, offset: int) -> ImageSet:
-    if not offset:
-        return data
-    if data.labels is None or data.labels.min() + offset < 0:
-        raise InputError(f"An offset of {offset} needs labels that it leaves at 0 or more.")
-    return replace(data, labels=data.labels + offset)
+    if labels and str(labels).lower() == "none" and not labels.exists():
+        if not suffix and (ids := find_images(path)):
+            return {name: partial(unlabelled, path, part) for name, part in by_path(ids).items()}
+        labels = None
+    labels = labels and located(labels)
+    if suffix in (*TABLE_SUFFIXES, *WORKBOOK_SUFFIXES):
+        return table_splits([path], path.parent, columns)
+    if suffix == ".parquet":
+        return parquet_splits(path.parent, [path.name], columns)
+    if not path.is_dir():
+        if columns.image or columns.label:
+            raise InputError(f"{path} is not a table, so it has no columns; name one as --labels.")
+        single = partial(from_folders, path.parent, [path.name], (), offset)
+        return array_splits(path, labels, offset) or {WHOLE: single}
+    if labels:
+        return table_splits([labels], path, columns)
+    found = find_images(path, {*SUFFIXES, ".parquet"})
+    ids = [name for name in found if not name.lower().endswith(".parquet")]
+    if shards := [name for name in sorted({*found} - {*ids}) if name.count("/") < PARQUET_WITHIN]:
+        return parquet_splits(path, shards, columns)
+    return idx_splits(sorted(path.iterdir()), offset) or folder_splits(path, ids, columns)

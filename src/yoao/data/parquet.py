@@ -5,7 +5,7 @@ import re
 import threading
 from bisect import bisect_right
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -15,29 +15,35 @@ import torch
 from yoao.data.classes import class_indices, count_classes, look_up
 from yoao.data.encoded import Labels, Request, from_encoded
 from yoao.data.imageset import ImageSet
+from yoao.data.splits import WHOLE, Splits, kind_of
 from yoao.data.tables import LABEL_COLUMNS, Columns
 from yoao.errors import InputError, brief
 
 CACHED_BYTES = 256 << 20
+SURVEYED = 64  # the rows that tell the depth
 
 
-def find_shards(root: Path) -> list[Path]:
-    """The files of one split. A folder with several gives its test or validation set."""
-    splits: dict[str, list[Path]] = {}
-    for file in sorted([*root.glob("*.parquet"), *root.glob("*/*.parquet")]):
-        split = re.sub(
-            r"[-_]?\d+(-of-\d+.*)?$", "", file.relative_to(root).with_suffix("").as_posix()
+def parquet_splits(root: Path, shards: Sequence[str], columns: Columns) -> Splits:
+    """data/test-00000-of-00002.parquet, or default/test/0000.parquet."""
+    sets: dict[str, list[Path]] = {}
+    for shard in shards:
+        name = re.sub(r"(/part)?[-_/]?\d+(-of-\d+.*)?$", "", shard.rpartition(".")[0])
+        sets.setdefault(name, []).append(root / shard)
+    short = [name.rpartition("/")[2] for name in sets]
+    names = short if len(set(short)) == len(short) else sets
+    every = [root / shard for shard in shards]
+    return {
+        name if len(sets) > 1 or kind_of(name) else WHOLE: partial(
+            from_parquet, files, every, columns
         )
-        splits.setdefault(split.rstrip("/"), []).append(file)
-    for wanted in "test", "validation":
-        if len(named := [name for name in splits if name.rpartition("/")[2] == wanted]) == 1:
-            return splits[named[0]]
-    if len(splits) > 1:
-        raise InputError(f"{root} holds several sets ({', '.join(splits)}); name a folder of one.")
-    return next(iter(splits.values()), [])
+        for name, files in zip(names, sets.values(), strict=True)
+    }
 
 
-def from_parquet(files: Sequence[Path], columns: Columns, request: Request) -> ImageSet:
+def from_parquet(
+    files: Sequence[Path], every: Sequence[Path], columns: Columns, request: Request
+) -> ImageSet:
+    """Labels that are words are numbered over `every` split."""
     import pyarrow
     from pyarrow import parquet
 
@@ -46,6 +52,10 @@ def from_parquet(files: Sequence[Path], columns: Columns, request: Request) -> I
         schema = footers[0].schema.to_arrow_schema()
         image, label = choose_columns(files[0], schema, columns)
         values = label and parquet.read_table(list(files), columns=[label])[label].to_pylist()
+        words = set()
+        for file in every if values and isinstance(values[0], str) else ():
+            if label in parquet.read_schema(file).names:
+                words |= set(parquet.read_table(file, columns=[label])[label].to_pylist())
     except pyarrow.ArrowException as error:
         raise InputError(f"{files[0]} cannot be read ({brief(error)}); fetch it again.") from error
     groups = [
@@ -75,10 +85,13 @@ def from_parquet(files: Sequence[Path], columns: Columns, request: Request) -> I
 
     def labels_for(shape: Sequence[int]) -> Labels:
         # The hub marks a hidden label with −1.
-        if not values or set(values) <= {-1, None}:
+        if not values or set(values) <= {-1, None, ""}:
             return None, None
         if isinstance(values[0], str) and None not in values:
-            index, names = class_indices(values, values, request.model, shape, files[0], "label")
+            listing = [word for word in words if word and isinstance(word, str)]
+            index, names = class_indices(
+                values, [*values, *listing], request.model, shape, files[0], "label"
+            )
             return torch.tensor([index[value] for value in values]), names
         if not all(isinstance(v, int) and v + columns.label_offset >= 0 for v in values):
             raise InputError(f"Some rows of {files[0]} have no class index in {label}; drop them.")
@@ -87,13 +100,14 @@ def from_parquet(files: Sequence[Path], columns: Columns, request: Request) -> I
         names = features.get("info", {}).get("features", {}).get(label, {}).get("names")
         if not names or columns.label_offset:
             return labels, None
-        return in_models_order(labels, names, request.model, shape, files[0])
+        return by_name(labels, names, request.model, shape, files[0])
 
     ids = [str(row) for row in range(starts[-1])]
-    return from_encoded(files[0], ids, locate, labels_for, request).reading(lambda: files)
+    data = from_encoded(files[0], ids, locate, labels_for, request, SURVEYED)
+    return data.reading(lambda: every)
 
 
-def in_models_order(
+def by_name(
     labels: torch.Tensor, names: list[str], model: Any, shape: Sequence[int], file: Path
 ) -> Labels:
     """The set's own numbers hold only if the model does not know its classes by name."""

@@ -1,46 +1,62 @@
-"""Image files as the pixels that a model takes."""
-
-import struct
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import IO, Any
+"""Between image files and pixels."""
 
 import numpy as np
 import torch
 from PIL import Image, ImageOps
-from torch import Tensor, nn
+from torch import Tensor
 
-from yoao.errors import InputError
-from yoao.models.pretrained import Preprocessing
+from yoao.data.depth import (
+    DEEP,
+    SHALLOW,
+    WIDENING,
+    Source,
+    grey_levels,
+    has_16_bits,
+    has_deep_colour,
+    opened,
+    raw_mode,
+    with_low_bytes,
+)
 
 SUFFIXES = {
     ".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".ppm", ".tif",
     ".tiff", ".webp",
 }  # fmt: skip
-# What Pillow's decoders raise for a damaged file.
-UNREADABLE = OSError, SyntaxError, ValueError, EOFError, struct.error, Image.DecompressionBombError
-MOST_PIXELS = 178_956_970  # Pillow's own limit, which other libraries switch off
-MOST_PIXELS_AT_FULL_SIZE = 64_000_000
+LUMA = 0.299, 0.587, 0.114  # as in Pillow's conversion to grey
+# Pillow's mode L or RGB, or for a deeper image its 16-bit levels as int32, channels first.
+Picture = Image.Image | Tensor
 
 
-def open_picture(path: Path | IO[bytes]) -> Image.Image:
-    with Image.open(path) as file:
-        if file.width * file.height > MOST_PIXELS:
-            raise OSError(f"{file.width} x {file.height} is over the limit of {MOST_PIXELS} pixels")
-        return as_shown(file)
+def open_picture(source: Source, peak: float = 0, upright: bool = True) -> Picture:
+    """`peak` is that of the data's `Depth`."""
+    with opened(source) as file:
+        if not has_deep_colour(file):
+            return as_shown(file, peak, upright)
+        grey, key = raw_mode(file.tile[0]).startswith("LA"), file.info.get("transparency")
+        high = channels_first(turned(file, upright)).int()
+    with opened(source) as file:
+        low = channels_first(turned(with_low_bytes(file), upright))
+    levels = (256 * high + low)[: 1 if grey else 3]
+    if key:
+        levels[:, (levels == torch.tensor(key).view(3, 1, 1)).all(0)] = DEEP - 1
+    if len(high) == 4:
+        levels = (DEEP - 1 - (DEEP - 1 - levels) * (high[3] / 255)).round().int()
+    return levels
 
 
-def as_shown(stored: Image.Image) -> Image.Image:
-    """Upright, opaque and 8 bits deep, as a viewer shows it. The mode is L or RGB."""
-    picture = ImageOps.exif_transpose(stored)
-    assert picture is not None
-    if picture.mode.startswith("I"):  # 16 bits, which `convert` would clip instead of scale
-        values = np.asarray(picture)
-        levels = np.where(values == picture.info.get("transparency"), 255, values / 257)
-        return Image.fromarray(levels.round().clip(0, 255).astype(np.uint8))
-    if picture.mode == "F" and np.asarray(picture).max() <= 1:
-        return to_picture(torch.tensor(np.asarray(picture))[None])
+def turned(stored: Image.Image, upright: bool) -> Image.Image:
+    return ImageOps.exif_transpose(stored) or stored if upright else stored
+
+
+def as_shown(stored: Image.Image, peak: float = 0, upright: bool = True) -> Picture:
+    """Upright and opaque, as a viewer shows it."""
+    picture = turned(stored, upright)
+    if picture.mode[0] in "IF":
+        declared = has_16_bits(stored)
+        levels = grey_levels(picture, declared, peak)
+        if picture.mode == "I" and not declared and max(peak, np.asarray(picture).max()) < SHALLOW:
+            return Image.fromarray((levels // WIDENING).astype(np.uint8))
+        return torch.from_numpy(levels)[None].int()
     mode = "L" if picture.mode in ("1", "L", "LA") else "RGB"
     if picture.has_transparency_data:
         white = Image.new("RGBA", picture.size, "white")
@@ -48,73 +64,28 @@ def as_shown(stored: Image.Image) -> Image.Image:
     return picture.convert(mode)
 
 
-def channels_first(picture: Image.Image) -> Tensor:
+def with_channels(picture: Picture, count: int) -> Picture:
+    if not isinstance(picture, Tensor):
+        return picture.convert("L" if count == 1 else "RGB")
+    if len(picture) > count:
+        return (picture * torch.tensor(LUMA).view(3, 1, 1)).sum(0, keepdim=True).round().int()
+    return picture.expand(count, -1, -1)
+
+
+def channels_first(picture: Picture) -> Tensor:
+    if isinstance(picture, Tensor):
+        return picture
     return torch.from_numpy(np.atleast_3d(np.array(picture))).permute(2, 0, 1)
 
 
+def as_shares(picture: Picture) -> Tensor:
+    """Channels first, in [0, 1]."""
+    return channels_first(picture) / ((DEEP if isinstance(picture, Tensor) else SHALLOW) - 1)
+
+
 def to_picture(image: Tensor, bounds: tuple[float, float] = (0, 1)) -> Image.Image:
-    levels = (image.numpy() - bounds[0]) * (255 / (bounds[1] - bounds[0]))
-    pixels = levels.round().clip(0, 255).astype(np.uint8)
-    return Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))
-
-
-@dataclass(frozen=True)
-class Fitting:
-    """Brings pictures to the channels and size that a model takes."""
-
-    shape: tuple[int, ...]
-    resize: Callable[[Image.Image], Tensor] | None  # None if all must have the size already
-    description: str
-
-    @classmethod
-    def choose(cls, model: Any, size: int | None, found: Sequence[int]) -> "Fitting":
-        """`found` is the shape of the first image, which serves where the model does not say."""
-        own = getattr(model, "preprocessing", None)
-        own = own if isinstance(own, Preprocessing) else None
-        fixed = getattr(model, "input_shape", None)  # of an exported program
-        fixed = fixed if isinstance(fixed, tuple) and len(fixed) == 3 else None
-        channels = own.shape[0] if own else fixed[0] if fixed else first_channels(model) or found[0]
-        if size is not None:
-            if size < 1:
-                raise InputError(f"size must be at least 1 pixel, not {size}.")
-
-            def resize(picture: Image.Image) -> Tensor:
-                return channels_first(ImageOps.fit(picture, (size, size)))
-
-            text = f"bicubic resize and centre crop to {size} x {size}"
-            return cls((channels, size, size), resize, f"{text}, unless already that size")
-        if own:
-            return cls(tuple(own.shape), own.resize, f"{own.description}, unless already that size")
-        return cls((channels, *found[1:]), None, f"no resize: {found[1]} x {found[2]}")
-
-    def at_own_size(self, picture: Image.Image, name: str) -> Tensor:
-        """Fits the channels alone."""
-        if picture.width * picture.height > MOST_PIXELS_AT_FULL_SIZE:
-            raise InputError(
-                f"{name} has over {MOST_PIXELS_AT_FULL_SIZE:,} pixels, the limit for an attack at "
-                "full size; shrink it first."
-            )
-        return channels_first(picture.convert(self.mode))
-
-    @property
-    def mode(self) -> str:
-        return "L" if self.shape[0] == 1 else "RGB"
-
-    def __call__(self, picture: Image.Image, name: str) -> Tensor:
-        picture = picture.convert(self.mode)
-        # Resizing a picture that is ready would blur an adversarial image away.
-        if (picture.height, picture.width) == self.shape[1:]:
-            return channels_first(picture)
-        if self.resize is None:
-            raise InputError(
-                f"{name} is {picture.height} x {picture.width}, but the first image is "
-                f"{self.shape[1]} x {self.shape[2]}; give the model's input size with --size."
-            )
-        return self.resize(picture)
-
-
-def first_channels(model: Any) -> int | None:
-    """3 if the model opens with a colour convolution, 1 if with a grey one."""
-    modules = model.modules() if isinstance(model, nn.Module) else ()
-    first = next((module for module in modules if isinstance(module, nn.Conv2d)), None)
-    return first.in_channels if first and first.in_channels in (1, 3) else None
+    """8 bits deep."""
+    scale = 255 / (bounds[1] - bounds[0])
+    # A channel at a time and in place, since a photo at full size is large.
+    planes = [(c - bounds[0]).mul_(scale).round_().clamp_(0, 255).byte() for c in image]
+    return Image.fromarray(torch.stack(planes, 2).squeeze(2).numpy())

@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +14,15 @@ from torch import Tensor
 
 from yoao.core.samples import Samples
 from yoao.core.seeds import own_random_numbers, random_state
-from yoao.data.coco import Annotation, Annotations, read_coco
-from yoao.data.encoded import Request, from_encoded
-from yoao.data.folders import find_images
+from yoao.data.coco import Annotation, Annotations
+from yoao.data.coco_file import CocoFile
+from yoao.data.encoded import Request
+from yoao.data.folders import find_images, unlabelled
 from yoao.data.imageset import ImageSet
-from yoao.data.pictures import channels_first
+from yoao.data.paths import located, path_and_split
+from yoao.data.pictures import as_shares, as_shown, channels_first, with_channels
+from yoao.data.sampling import kept_rows
+from yoao.data.splits import WHOLE, by_path, chosen
 from yoao.errors import InputError
 
 Scenes = tuple[ImageSet, Annotations | None]
@@ -24,8 +30,12 @@ Scenes = tuple[ImageSet, Annotations | None]
 
 def scenes_of(images: Any, annotations: Any, model: Any, limit: int | None = None) -> Scenes:
     """From a path, a batch, or any sequence of images or of (image, annotation) pairs."""
+    file = isinstance(annotations, str | os.PathLike)
     if isinstance(images, str | os.PathLike):
-        data = from_path(Path(images).expanduser(), model, limit)
+        coco = read_coco(annotations) if file else None
+        data = from_path(Path(images), coco, Request(model, limit=limit, unresized=True))
+        if coco:
+            return data, coco.annotations(data.ids)
     else:
         data, own = from_memory(images)
         if own is not None and annotations is not None:
@@ -33,12 +43,8 @@ def scenes_of(images: Any, annotations: Any, model: Any, limit: int | None = Non
         annotations = annotations if own is None else own
     if annotations is None:
         return data, None
-    if isinstance(annotations, str | os.PathLike):
-        if not isinstance(images, str | os.PathLike):
-            raise InputError("A COCO file names image files; pass their folder as the images.")
-        if not (path := Path(annotations).expanduser()).is_file():
-            raise InputError(f"There is no file {path}; check the path of the annotations.")
-        return data.reading(lambda: [path]), read_coco(path, data.ids)
+    if file:
+        raise InputError("A COCO file names image files; pass their folder as the images.")
     if len(annotations) != len(data):
         raise InputError(
             f"There are {len(annotations)} annotations for {len(data)} images; pass one for each."
@@ -53,15 +59,41 @@ def are_annotations(labels: Any) -> bool:
     return isinstance(labels, list | tuple) and any(isinstance(x, Mapping) for x in labels[:1])
 
 
-def from_path(path: Path, model: Any, limit: int | None) -> ImageSet:
-    if not path.exists():
-        raise InputError(f"There is no file or folder {path}; check the path.")
+def scenes_for_training(scenes: Scenes, annotations: Any) -> tuple[Scenes, Scenes | None]:
+    """Those to learn from, and those to judge on if the COCO file covers a split for that."""
+    if not (scenes[0].divided and isinstance(annotations, str | os.PathLike)):
+        return scenes, None
+    coco, (learned, judged) = read_coco(annotations), scenes[0].divided()
+    return (learned, coco.annotations(learned.ids)), (judged, coco.annotations(judged.ids))
+
+
+def read_coco(path: str | os.PathLike[str]) -> CocoFile:
+    if not (file := located(Path(path))).is_file():
+        raise InputError(f"{path} is a folder; name the file of COCO annotations.")
+    return CocoFile(file)
+
+
+def from_path(path: Path, coco: CocoFile | None, request: Request) -> ImageSet:
+    path, split = path_and_split(path)
     root, ids = (path, find_images(path)) if path.is_dir() else (path.parent, [path.name])
     if not ids:
         raise InputError(f"There are no images in {root}; name a folder of PNG or JPEG files.")
-    request = Request(model, limit=limit, unresized=True)
-    data = from_encoded(path, ids, lambda row: root / ids[row], lambda _: (None, None), request)
-    return data.reading(lambda: (root / name for name in ids))
+    groups = by_path(ids)
+    if coco and WHOLE not in groups and not split:
+        groups = {n: g for n, g in groups.items() if any(map(coco.matches, g))} or {WHOLE: ids}
+        if len(groups) > 1:  # Images of two splits may not claim one entry.
+            coco.records([name for group in groups.values() for name in group])
+
+    def read(ids: Sequence[str], request: Request) -> ImageSet:
+        if not coco:
+            return unlabelled(root, ids, request)
+        rows, said = kept_rows([coco.main_category(name) for name in ids], request.limit)
+        kept = [ids[row] for row in rows]
+        data = unlabelled(root, kept, replace(request, upright=coco.drawn_upright(root, kept)))
+        return replace(data, choices=said).reading(lambda: [coco.path, *(root / n for n in ids)])
+
+    splits = {name: partial(read, group) for name, group in groups.items()}
+    return chosen(path, splits, replace(request, split=split))
 
 
 def from_memory(items: Any) -> tuple[ImageSet, list[Any] | None]:
@@ -88,6 +120,8 @@ def from_memory(items: Any) -> tuple[ImageSet, list[Any] | None]:
 def as_image(given: Any) -> Tensor:
     if isinstance(given, Image):
         # Not turned by its EXIF tag, since the caller's boxes are on the picture as it is.
+        if given.mode[0] in "IF":  # which `convert` would clip
+            return as_shares(with_channels(as_shown(given, upright=False), 3))
         return channels_first(given.convert("RGB"))
     image = Samples.checked(given[None] if isinstance(given, Tensor | np.ndarray) else given, None)
     if image.inputs.ndim != 4 or image.inputs.shape[1] > 4:

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 
 from yoao.core.samples import Samples
 from yoao.data.imageset import ImageSet
-from yoao.data.pictures import as_shown, channels_first
+from yoao.data.pictures import as_shares, as_shown
 from yoao.errors import InputError, brief
 
 PoolSize = Callable[[int], int]  # from the entries of one input to the rows of a pool
@@ -86,7 +86,7 @@ def inputs_and_labels(item: Any) -> tuple[Any, Any]:
 
 def collated(items: list[Any]) -> Any:
     pairs = [inputs_and_labels(item) for item in items]
-    images = [channels_first(as_shown(x)) / 255 if isinstance(x, Image) else x for x, _ in pairs]
+    images = [as_shares(as_shown(x)) if isinstance(x, Image) else x for x, _ in pairs]
     if pairs[0][1] is None:
         return default_collate(images)
     return default_collate(images), default_collate([label for _, label in pairs])

@@ -2,26 +2,31 @@
 
 import csv
 import io
+import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from decimal import Decimal
-from functools import cache
+from functools import partial
 from itertools import islice
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from unicodedata import normalize
 
 import torch
+from charset_normalizer import from_bytes
 
 from yoao.data.classes import class_indices
-from yoao.data.encoded import Labels, Request, from_encoded
-from yoao.data.folders import find_images
+from yoao.data.encoded import Labels, Request, from_files
+from yoao.data.folders import top_folder
 from yoao.data.imageset import ImageSet
+from yoao.data.paths import image_finder
 from yoao.data.pictures import SUFFIXES
+from yoao.data.splits import Splits, by_path, kind_of
 from yoao.errors import InputError
 
 TABLE_SUFFIXES = ".csv", ".tsv", ".txt"
+WORKBOOK_SUFFIXES = ".xlsx", ".xls", ".ods"
 # The first that a table has is the image's column. Two label columns would be a guess.
 IMAGE_COLUMNS = (
     "imagepath", "filepath", "path", "filename", "file", "imagefile", "imagename", "image", "img",
@@ -37,6 +42,8 @@ LABEL_COLUMNS = (
     "category",
     "target",
 )
+SPLIT_COLUMNS = "split", "subset", "set", "dataset", "partition", "usage"
+ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 DELIMITERS = ",;\t| "
 NUMBER = r"[-+]?[\d.,]+([eE][-+]?\d+)?"
 HEADER_WITHIN = 30  # lines
@@ -54,39 +61,76 @@ class Entry:
     line: int
     image: str
     label: str
+    split: str
 
 
-def from_table(path: Path, root: Path, columns: Columns, request: Request) -> ImageSet:
-    """The images are found below `root`."""
-    entries, find = list(read_entries(path, columns)), image_finder(root)
-    if not entries:
-        raise InputError(f"{path} has no rows under its header; list an image and a label in each.")
-    lines: dict[str, int] = {}
-    for entry in entries:
-        found = find(entry.image)
+class NoHeaderError(InputError):
+    """The file has no columns of images and labels, so it may be no table of labels at all."""
+
+
+def table_splits(
+    tables: Sequence[Path], root: Path, columns: Columns, stated: bool = False
+) -> Splits:
+    """Of a table for each split, or of one. The images are found below `root`.
+
+    `stated` is for tables that the user did not name.
+    """
+    parts: dict[str, tuple[Path, dict[str, Entry]]] = {}
+    for table in tables:
+        rows = listed(table, root, columns)
+        groups = {table.stem: list(rows)} if len(tables) > 1 else rows_by_split(rows)
+        parts |= {name: (table, {n: rows[n] for n in ids}) for name, ids in groups.items()}
+    every = [entry.label for _, rows in parts.values() for entry in rows.values()]
+    numbers = 2 * sum(bool(re.fullmatch(NUMBER, cell)) for cell in every) > len(every)
+
+    def read(table: Path, rows: dict[str, Entry], request: Request) -> ImageSet:
+        def labels_for(shape: Sequence[int]) -> Labels:
+            cells = [entry.label for entry in rows.values()]
+            if numbers:
+                cells = [str(class_index(table, e, columns.label_offset)) for e in rows.values()]
+            elif columns.label_offset:
+                raise InputError(f"The labels in {table} are names; leave --label-offset out.")
+            index, names = class_indices(cells, every, request.model, shape, table, "label")
+            return torch.tensor([index[cell] for cell in cells]), names
+
+        data = from_files(root, list(rows), labels_for, request).reading(lambda: tables)
+        said = [f"the images and labels in {table.name}"] * stated
+        return replace(data, choices=(*said, *data.choices))
+
+    return {name: partial(read, *part) for name, part in parts.items()}
+
+
+def rows_by_split(rows: dict[str, Entry]) -> dict[str, list[str]]:
+    """By the table's own column of splits, or by the images' folders."""
+    groups = defaultdict(list)
+    for name, entry in rows.items():
+        groups[entry.split.lower()].append(name)
+    if len(groups) > 1 and all(map(kind_of, groups)):
+        return groups
+    (folder, *others) = {top_folder(name) for name in rows}
+    return {folder: list(rows)} if kind_of(folder) and not others else by_path(list(rows))
+
+
+def listed(path: Path, root: Path, columns: Columns) -> dict[str, Entry]:
+    """Each row under its image's path."""
+    find, rows = image_finder(root), dict[str, Entry]()
+    for entry in read_entries(path, columns):
+        found, kind = find(entry.image), kind_of(entry.split or path.stem)
+        # Each split's images may be numbered from 1.
+        found = [name for name in found if kind and kind_of(top_folder(name)) == kind] or found
         if len(found) != 1:
             cause = f"could be {found[0]} or {found[1]}" if found else f"is no image in {root}"
             raise InputError(
                 f"{path}, line {entry.line}: {entry.image!r} {cause}; give each image's path, "
                 "or name the images' folder as --data and this table as --labels."
             )
-        if lines.setdefault(found[0], entry.line) != entry.line:
+        if (first := rows.setdefault(found[0], entry)) is not entry:
             raise InputError(
-                f"{path} lists {found[0]} on lines {lines[found[0]]} and {entry.line}; keep one."
+                f"{path} lists {found[0]} on lines {first.line} and {entry.line}; keep one."
             )
-    ids = list(lines)
-
-    def labels_for(shape: Sequence[int]) -> Labels:
-        cells = [entry.label for entry in entries]
-        if 2 * sum(bool(re.fullmatch(NUMBER, cell)) for cell in cells) > len(cells):
-            cells = [str(class_index(path, entry, columns.label_offset)) for entry in entries]
-        elif columns.label_offset:
-            raise InputError(f"The labels in {path} are names; leave --label-offset out.")
-        index, names = class_indices(cells, cells, request.model, shape, path, "label")
-        return torch.tensor([index[cell] for cell in cells]), names
-
-    data = from_encoded(root, ids, lambda row: root / ids[row], labels_for, request)
-    return data.reading(lambda: (path, *(root / name for name in ids)))
+    if not rows:
+        raise InputError(f"{path} has no rows under its header; list an image and a label in each.")
+    return rows
 
 
 def class_index(path: Path, entry: Entry, offset: int) -> int:
@@ -101,13 +145,23 @@ def class_index(path: Path, entry: Entry, offset: int) -> int:
     )
 
 
+def read_text(path: Path) -> str:
+    """In any of the encodings that Excel saves."""
+    if path.suffix.lower() in WORKBOOK_SUFFIXES:
+        raise InputError(f"{path} is a workbook; save its sheet as CSV.")
+    # File names are no prose, so none may be turned down as looking garbled.
+    found = from_bytes(path.read_bytes(), cp_isolation=ENCODINGS, threshold=math.inf).best()
+    if found is None:
+        raise InputError(f"{path} is not UTF-8, UTF-16 or Windows-1252 text; save it as CSV UTF-8.")
+    return re.sub(r"\r\n?", "\n", str(found))
+
+
 def read_entries(path: Path, columns: Columns) -> Iterator[Entry]:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text; save it as CSV UTF-8.") from error
+    text = read_text(path)
     try:
         delimiter, header, image, label = find_layout(path, text, columns)
+        names = [key(cell) for cell in header[1]] if header else []
+        split = next((names.index(name) for name in SPLIT_COLUMNS if name in names), None)
         for line, cells in records(text, delimiter):
             if header and (line <= header[0] or cells == header[1]):
                 continue
@@ -116,11 +170,11 @@ def read_entries(path: Path, columns: Columns) -> Iterator[Entry]:
                     f"{path}, line {line}: there are more cells than columns; "
                     f"put quotes around a cell that holds {delimiter!r}."
                 )
-            cells += [""] * (max(image, label) + 1 - len(cells))
+            cells += [""] * (len(names) - len(cells) if header else 1)
             if not (cells[image] and cells[label]):
                 missing = "label" if cells[image] else "image"
                 raise InputError(f"{path}, line {line}: there is no {missing}; fill or delete it.")
-            yield Entry(line, cells[image], cells[label])
+            yield Entry(line, cells[image], cells[label], "" if split is None else cells[split])
     except csv.Error as error:
         raise InputError(f"{path} cannot be read ({error}); check its quotes.") from error
 
@@ -137,10 +191,6 @@ def find_layout(
     path: Path, text: str, columns: Columns
 ) -> tuple[str, tuple[int, list[str]] | None, int, int]:
     """The delimiter, the header and its line, and the places of the two columns."""
-
-    def key(name: str) -> str:
-        return re.sub(r"[\W_]+", "", name).casefold()
-
     image_names = [key(columns.image)] if columns.image else IMAGE_COLUMNS
     label_names = [key(columns.label)] if columns.label else LABEL_COLUMNS
     start = "\n".join(text.split("\n", HEADER_WITHIN)[:HEADER_WITHIN])
@@ -160,32 +210,12 @@ def find_layout(
         rows = [cells for _, cells in islice(records(start, delimiter), HEADER_WITHIN)]
         if rows and all(len(r) == 2 and Path(r[0]).suffix.lower() in SUFFIXES for r in rows):
             return delimiter, None, 0, 1
-    raise InputError(
+    raise NoHeaderError(
         f"{path} has no header with a column {columns.image or 'of images'} and a column "
         f"{columns.label or 'of labels'} (it starts with {text.strip()[:60]!r}); "
         "name them with --image-column and --label-column."
     )
 
 
-def image_finder(root: Path) -> Callable[[str], list[str]]:
-    """From a cell to the files that it could mean: a path, or a name with or without its suffix."""
-
-    def loose(name: str) -> str:
-        # A spreadsheet drops the zeros in front of a number.
-        return normalize("NFC", name).casefold().lstrip("0")
-
-    @cache
-    def index() -> dict[str, list[str]]:
-        files = defaultdict(list)
-        for name in find_images(root):
-            parts = name.split("/")
-            tails = ["/".join(parts[first:]) for first in range(len(parts))]
-            for tail in {*tails, *(tail.rpartition(".")[0] for tail in tails)}:
-                files[loose(tail)].append(name)
-        return files
-
-    def find(cell: str) -> list[str]:
-        name = PurePosixPath(cell.replace("\\", "/")).as_posix()
-        return [name] if (root / name).is_file() else index().get(loose(name), [])
-
-    return find
+def key(name: str) -> str:
+    return re.sub(r"[\W_]+", "", normalize("NFC", name)).casefold()

@@ -4,23 +4,26 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
-from yoao.data.pictures import to_picture
+from yoao.data.depth import DEEP, SHALLOW, WIDENING, write_deep_png
+from yoao.data.pictures import as_shares, open_picture, to_picture
 from yoao.errors import InputError
 
 
 def save_image(
-    folder: Path, name: str, image: Tensor, bounds: tuple[float, float], png: bool
-) -> str:
-    """Returns the file's path within the folder."""
+    folder: Path, name: str, image: Tensor, bounds: tuple[float, float], png: bool,
+    levels: int = SHALLOW,
+) -> str:  # fmt: skip
+    """`levels` are the data's. Returns the file's path within the folder."""
     path = folder / (name := name + (".png" if png else ".npy"))
     path.parent.mkdir(parents=True, exist_ok=True)
-    if png:
-        to_picture(image, bounds).save(path, compress_level=1)
-    else:
+    if not png:
         np.save(path, image.numpy())
+    elif levels == DEEP and is_deep(shares := (image - bounds[0]) / (bounds[1] - bounds[0])):
+        write_deep_png(path, deep_levels(shares).permute(1, 2, 0).numpy())
+    else:
+        to_picture(image, bounds).save(path, compress_level=1)
     return name
 
 
@@ -30,5 +33,19 @@ def load_image(folder: Path, name: str, bounds: tuple[float, float]) -> Tensor:
         raise InputError(f"{folder} names an image outside itself, {name}; run it again.")
     if name.endswith(".npy"):
         return (torch.tensor(np.load(folder / name)) - bounds[0]) / (bounds[1] - bounds[0])
-    with Image.open(folder / name) as picture:
-        return torch.tensor(np.atleast_3d(np.array(picture))).permute(2, 0, 1) / 255
+    return as_shares(open_picture(folder / name))
+
+
+def shown(image: Tensor, original: Tensor) -> Tensor:
+    """For a page. A deep original's range is spread from black to white, as scan viewers do."""
+    low, high = original.aminmax()
+    return (image - low) / (high - low) if is_deep(original) and high > low else image
+
+
+def deep_levels(shares: Tensor) -> Tensor:
+    return (shares * (DEEP - 1)).round().clamp(0, DEEP - 1).int()
+
+
+def is_deep(shares: Tensor) -> bool:
+    """Whether 8 bits would not hold it."""
+    return bool((deep_levels(shares) % WIDENING).any())

@@ -27,7 +27,7 @@ def rows_of(
     fields = {
         name: values if isinstance(values, list) else values.tolist()
         for name, values in vars(result).items()
-        if name != "adversarial"
+        if name != "adversarial" and isinstance(values, list | Tensor)
     }
     fields["l2"] = (result.adversarial - inputs).flatten(1).norm(dim=1).tolist()
     for place, name in enumerate(ids):
@@ -73,7 +73,8 @@ class ImageWriter:
         name = self._renamed.get(place) or stem(row["id"])
         if row["id"].isdecimal():  # Numbered inputs get class folders.
             name = f"{row['label']}/{name}"
-        return save_image(self.folder.path, f"{kind}/{name}", image, self.data.bounds, png)
+        bounds, levels = self.data.bounds, self.data.levels
+        return save_image(self.folder.path, f"{kind}/{name}", image, bounds, png, levels)
 
 
 def stem(name: str) -> str:
