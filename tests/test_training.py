@@ -271,8 +271,11 @@ def test_a_very_short_run_does_not_learn_one_answer():
 
 
 def test_the_command_ends_with_the_evaluation_of_its_weights(train, command):
-    assert train("--test", "set.npz")[0] == 0
-    command("--eps", "1/255", "--weights", "run/model.safetensors", name="evaluate", out="again")
+    with np.load("set.npz") as seen:
+        np.savez("other.npz", images=255 - seen["images"], labels=seen["labels"])
+    assert train("--test", "other.npz")[0] == 0
+    weights = "--weights", "run/model.safetensors"
+    command("--eps", "1/255", *weights, name="evaluate", data="other.npz", out="again")
     assert rows("run/evaluation") == rows("again") and len(summary()["history"]) == 3
     assert summary()["robust_accuracy"] == summary("again")["robust_accuracy"]
     assert command("run", name="report")[0] == 0

@@ -114,7 +114,7 @@ class DetectorTrainer(Trainer):
     ) -> DetectionRunner:
         """The untargeted attack at the full budget."""
         threat = self.course.threat
-        levels = 256 if self.course.eps >= 1 / 255 else None
+        levels = scenes.levels if self.course.eps >= 1 / (scenes.levels - 1) else None
         settings = detection_settings(
             Aim.goal,
             None,
