@@ -116,6 +116,10 @@ def faster_rcnn():
     return of_family("FasterRCNN")
 
 
+def fcos():
+    return of_family("FCOS")
+
+
 def from_transformers(name, folder):
     """Saved with its processor, as a user's fine-tuned model would be."""
     import transformers as hf

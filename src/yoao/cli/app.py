@@ -7,6 +7,7 @@ import io
 import sys
 import traceback
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import typer
@@ -26,13 +27,25 @@ app = typer.Typer(
 )
 
 
+def literal(value: Any) -> Any:
+    """As in a shell, a path such as ~draft.png, which names nobody's home, is taken as it is."""
+    if isinstance(value, list):
+        return [literal(part) for part in value]
+    try:
+        if isinstance(value, Path):
+            value.expanduser()
+    except RuntimeError:
+        return value.absolute()
+    return value
+
+
 def add_command(name: str, fields: type) -> None:
     """`yoao NAME` takes the fields of a dataclass, and hands it to cli/NAME.py's `run_NAME`."""
 
     def from_keywords(**values: Any) -> tuple[int, str]:
         try:
             run = getattr(import_module(f"yoao.cli.{name}"), f"run_{name}")
-            return launch(run, fields(**values))
+            return launch(run, fields(**{name: literal(v) for name, v in values.items()}))
         except (Exception, SystemExit):
             # Not bad input, but a fault in the model's code or in ours, which the trace locates.
             print_report(traceback.format_exc())

@@ -20,7 +20,7 @@ from yoao.models.exported import Exported, from_export
 from yoao.models.timm_hub import from_timm
 from yoao.models.torchvision_hub import from_torchvision
 from yoao.models.transformers_hub import from_hugging_face
-from yoao.models.weights import Checkpoint, Renewal
+from yoao.models.weights import Checkpoint, Renewal, expanded
 
 HUBS = {"timm": from_timm, "hf": from_hugging_face, "torchvision": from_torchvision}
 
@@ -38,7 +38,7 @@ def load_model(spec: str, weights: str | os.PathLike[str] | None = None) -> Mode
     with own_random_numbers(0, torch.device("cpu")), torch.inference_mode(False):
         if hub in HUBS and name:
             return HUBS[hub](name, checkpoint)
-        model = from_export(Path(spec).expanduser()) if spec.endswith(".pt2") else from_code(spec)
+        model = from_export(expanded(spec)) if spec.endswith(".pt2") else from_code(spec)
     if checkpoint:
         checkpoint.load_into(model)
     return model
@@ -47,7 +47,7 @@ def load_model(spec: str, weights: str | os.PathLike[str] | None = None) -> Mode
 def from_code(spec: str) -> Model:
     place, _, function = spec.rpartition(":")
     if place.endswith(".py") and function:
-        if not (path := Path(place).expanduser()).is_file():
+        if not (path := expanded(place)).is_file():
             raise InputError(f"There is no file {path}; check the path before the colon.")
         return built(partial(run_file, path), path.resolve().parent, place, function)
     if function and all(part.isidentifier() for part in place.split(".")):

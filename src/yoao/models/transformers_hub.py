@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 from copy import deepcopy
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from yoao.models.detectors import HuggingFaceDetector
 from yoao.models.hubs import fetching, imagenet_ids, reach_hub
 from yoao.models.pretrained import Pretrained
 from yoao.models.processors import Processing
-from yoao.models.weights import Checkpoint, Renewal, Weights
+from yoao.models.weights import Checkpoint, Renewal, Weights, expanded
 
 
 def from_hugging_face(name: str, checkpoint: Weights | None) -> nn.Module:
@@ -23,7 +22,7 @@ def from_hugging_face(name: str, checkpoint: Weights | None) -> nn.Module:
     import transformers
     from transformers import AutoConfig, AutoImageProcessor
 
-    folder = Path(name).expanduser()
+    folder = expanded(name)
     source = str(folder) if folder.is_dir() else name
     with fetching(f"hf:{name}", None if folder.is_dir() else "huggingface.co"):
         if not folder.is_dir():

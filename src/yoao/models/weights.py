@@ -1,5 +1,6 @@
 """Weights from a file, however the training framework wrapped their names."""
 
+import os
 from argparse import Namespace
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Collection, Mapping
@@ -21,6 +22,11 @@ WRAPPERS = {"module", "_orig_mod"}  # DataParallel and DistributedDataParallel; 
 COUNT = "num_batches_tracked"  # which older and frozen batch norms lack
 
 
+def expanded(path: str | Path) -> Path:
+    """Unlike Path.expanduser, it takes a name such as ~draft.py, which is nobody's home."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def unwrapped(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in WRAPPERS)
 
@@ -39,7 +45,7 @@ def with_weights(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
 
 class Checkpoint:
     def __init__(self, path: Path) -> None:
-        self.path = path = path.expanduser()
+        self.path = path = expanded(path)
         if not path.is_file():
             raise InputError(f"There is no file {path}; check the path of the weights.")
         content: Any
