@@ -278,3 +278,31 @@ def test_compare_holds_a_saved_example_to_the_floor_on_confidence(command):
     confident = toys.network()((examples * 255).round() / 255).softmax(1).amax(1) > 0.4
     assert not confident.all()
     assert [row["saved"] == "1" for row in fooled] == confident.tolist()
+
+
+def test_compare_keeps_the_depth_of_deep_images(command):
+    Path("scan.py").write_text(
+        "import torch\ndef model():\n"
+        "    return lambda x: (65535 * x.mean((1, 2, 3))[:, None] - 1000) * torch.tensor([-1, 1])"
+    )
+    for label, level in enumerate((960, 1040)):
+        Path(f"scans/{label}").mkdir(parents=True)
+        scan = (level + np.arange(64) % 3).astype(np.uint16).reshape(8, 8)
+        Image.fromarray(scan).save(f"scans/{label}/a.png")
+    extra = "--methods", "once,fgsm", "--norm", "linf", "--eps", "50/65535"
+    status, printed = command(*extra, name="compare", model="scan.py:model", data="scans")
+    assert status == 0 and "16-bit grid" in printed
+    assert [line["saved_rate"] for line in summary()["methods"]] == [1, 1]
+    assert np.array(Image.open("run/originals/1.png")).min() == 960
+
+
+def test_a_universal_perturbation_is_fitted_and_scored_on_their_own_splits(command):
+    x = (toys.images(50, grid=True) * 255).round().byte()
+    y = torch.zeros(50).long()
+    np.savez("both.npz", x_train=x[:40], y_train=y[:40], x_test=x[40:], y_test=y[40:])
+    extra = "--eps", "8/255", "--epochs", "1"
+    status, printed = command(*extra, name="universal", data="both.npz")
+    assert status == 0 and "the test split" in printed
+    assert (summary()["fitted_on"], summary()["count"]) == (40, 10)
+    status, printed = command(*extra, "--test", "set.npz", name="universal", out="same")
+    assert status == 2 and "in the training data" in printed

@@ -226,7 +226,8 @@ def test_the_trained_weights_load_and_give_the_runs_figures(detect, command, wor
     images = torch.rand(8, 3, 40, 40, generator=torch.Generator().manual_seed(0))
     truth = [{"boxes": torch.tensor([[4.0, 4, 24, 24]]), "labels": torch.tensor([1])}] * 8
     write_coco("more", images, truth, CATEGORIES)
-    data = "--model", spec, "--data", "more", "--annotations", "more.json", "--eps", "2/255"
+    write_coco("seen", images.flip(3), truth, CATEGORIES)
+    data = "--model", spec, "--data", "seen", "--annotations", "seen.json", "--eps", "2/255"
     test = "--test", "more", "--test-annotations", "more.json", "--workers", str(workers)
     subprocess.run(
         [sys.executable, "-m", "yoao", "train", *data, *test, "--epochs", "2", "--out", "run"],
@@ -240,3 +241,6 @@ def test_the_trained_weights_load_and_give_the_runs_figures(detect, command, wor
     assert "mAP" in Path("run/report.html").read_text()
     assert json.loads(Path("run/evaluation/run.json").read_text())["command"] == "detect"
     assert "use yoao detect" in command(model=spec, data="more", out="other")[1]
+    Path("more.json").write_text(Path("more.json").read_text().replace("20.0", "10.0"))
+    status, printed = command(*data, *test[:4], "--epochs", "2", name="train")
+    assert status == 2 and "(the test annotation file is not the same)" in printed

@@ -129,7 +129,11 @@ def write_inputs_into_the_run():
     save_file(model.state_dict(), folder / "weights.safetensors")
     Path("loads.py").write_text(
         "import toys, torch\nmodel = toys.network()\n"
-        "model.load_state_dict(torch.load('run/images/weights.pt'))"
+        "model.load_state_dict(torch.load('run/images/weights.pt'))\n"
+    )
+    Path("maps.py").write_text(
+        "import toys\nfrom safetensors.torch import load_file\nmodel = toys.network()\n"
+        "model.load_state_dict(load_file('run/images/weights.safetensors'))"
     )
     Image.new("L", (8, 8), 255).save(folder / "mask.png")
     np.save(folder / "v.npy", np.full((3, 8, 8), 2 / 255, np.float32))
@@ -153,6 +157,7 @@ def write_inputs_into_the_run():
         "attack --data links/../run/images/set.npz",
         "attack --model run/images/net.py:model",
         "attack --model loads.py:model",
+        "attack --model maps.py:model",
         "attack --substitute run/images/net.py:model",
         "attack --weights run/images/weights.safetensors",
         "attack --mask run/images/mask.png",

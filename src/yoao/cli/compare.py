@@ -203,5 +203,6 @@ def rechecked(
             if was_attacked and kept < ORIGINALS_KEPT:
                 kept += 1
                 row["original"] = f"originals/{kept}.png"
-                save_image(job.folder.path, f"originals/{kept}", original, (low, high), png=True)
+                name = f"originals/{kept}"
+                save_image(job.folder.path, name, original, (low, high), True, job.data.levels)
             yield {"method": settings.name, **row}

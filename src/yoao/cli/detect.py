@@ -1,6 +1,7 @@
 """`yoao detect`: an attack on an object detector, from files to a run folder."""
 
 import hashlib
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -57,10 +58,14 @@ def masks(path: Path | None, job: SceneJob) -> tuple[Mask, list[Path]]:
         return None if path is None else "objects", []
     if not (path := path.expanduser()).is_dir():
         return values.read_mask(path), [path]
-    known = {stem(name): path / name for name in find_images(path)}
-    if missing := [name for name in job.data.ids if stem(name) not in known]:
+
+    def key(name: str) -> str:
+        return unicodedata.normalize("NFC", stem(name))
+
+    known = {key(name): path / name for name in find_images(path)}
+    if missing := [name for name in job.data.ids if key(name) not in known]:
         raise InputError(f"{path} has no mask for {missing[0]}; give each mask its image's name.")
-    files = [known[stem(name)] for name in job.data.ids]
+    files = [known[key(name)] for name in job.data.ids]
     return lambda place: values.read_mask(files[place]), files
 
 

@@ -147,7 +147,7 @@ class Job:
             "command": self.command,
             "model": self.options.model,
             "weights": self.options.weights and str(self.options.weights),
-            "data": self.data_title,
+            "data": self.data.titled(self.data_title),
             "limit": self.options.limit,
             "preprocessing": self.data.preprocessing,
             "normalization": "mean {}, deviation {}".format(*statistics)

@@ -8,6 +8,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
+
 from yoao.data.outputs import contents
 from yoao.errors import InputError
 from yoao.store.run_folder import RunFolder
@@ -45,12 +47,22 @@ def named_paths(options: Any) -> Iterator[Path]:
 @contextmanager
 def files_opened() -> Iterator[set[str]]:
     """Those that Python opens meanwhile, such as a model's modules and what its code loads."""
-    _listen()
     opened: set[str] = set()
+    reader: Any = safetensors.torch
+    safe_open = reader.safe_open
+
+    def noting(filename: str | os.PathLike[str], *arguments: Any, **options: Any) -> Any:
+        opened.add(os.fspath(filename))
+        return safe_open(filename, *arguments, **options)
+
+    _listen()
     _watchers.append(opened)
+    # `load_file`, the usual way to read a run's weights, opens its file outside Python.
+    reader.safe_open = noting
     try:
         yield opened
     finally:
+        reader.safe_open = safe_open
         _watchers.pop()
 
 

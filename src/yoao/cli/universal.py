@@ -18,7 +18,9 @@ from yoao.core.norms import NORMS
 from yoao.data.arrays import read_npy
 from yoao.data.indexed import Indexed
 from yoao.data.outputs import CHECKPOINT, PERTURBATION
+from yoao.data.overlap import apart
 from yoao.data.pictures import to_picture
+from yoao.data.splits import for_training
 from yoao.errors import InputError
 from yoao.figures import share
 from yoao.findings import Findings
@@ -59,15 +61,24 @@ def run_universal(options: UniversalOptions) -> None:
             show(folder, circumstances(folder.manifest()), figures)
 
 
+def separated(job: Job, options: UniversalOptions) -> tuple[Job, list[int], Job]:
+    """The job and its rows to fit on, and the job to score on."""
+    data, test = for_training(job.data)
+    job = job.with_data(data)
+    scored = job.on(options.test) if options.test else job.with_data(test) if test else None
+    if scored:
+        return job, apart(data, scored.data), scored
+    rows, held_out = split(len(data), options.seed)
+    return job, rows, job.on_rows(held_out)
+
+
 def fit_and_score(
     job: Job, options: UniversalOptions, design: Design, given: Tensor | None
 ) -> None:
-    folder, rows, scored = job.folder, list(range(len(job.data))), job
-    if options.test:
-        scored = job.on(options.test)
-    elif given is None:
-        rows, held_out = split(len(job.data), options.seed)
-        scored = job.on_rows(held_out)
+    folder = job.folder
+    job, rows, scored = (
+        separated(job, options) if given is None else (job, list(range(len(job.data))), job)
+    )
     # The fooling rate is of changed predictions, whatever the labels say.
     labels, unlabelled = scored.data.labels, replace(scored.data, labels=None)
     fitter = Fitter(job.model, Indexed.of(job.data, None), rows, design)

@@ -11,6 +11,7 @@ from yoao.figures import budget_text
 from yoao.report.page import caption, data_url, difference_picture, embedded, render
 from yoao.report.plots import as_png, new_figure
 from yoao.report.summary import circumstances
+from yoao.store.images import shown
 from yoao.store.run_folder import RunFolder
 
 
@@ -80,22 +81,23 @@ def threat_text(norm: str, eps: float | None) -> str:
 def write_comparison(folder: RunFolder) -> None:
     manifest, lines = folder.manifest(), folder.summary()["methods"]
     bounds = manifest["settings"]["bounds"]
-    shown = defaultdict(list)
+    by_original = defaultdict(list)
     for row in folder.rows():
         if row["original"]:
-            shown[row["original"]].append(row)
+            by_original[row["original"]].append(row)
     examples = []
-    for file, rows in shown.items():
+    for file, rows in by_original.items():
         original, first = folder.load_image(file, bounds), rows[0]
         before = caption(first["clean_name"], first["clean_class"], first["clean_confidence"])
-        pictures = [{"title": "original", "image": embedded(original, 160), "text": before}]
+        picture = embedded(shown(original, original), 160)
+        pictures = [{"title": "original", "image": picture, "text": before}]
         for row in rows:
             pictures.append({"title": row["method"], "text": "not fooled"})
             if row["image"]:
                 image = folder.load_image(row["image"], bounds)
                 after = caption(row["predicted_name"], row["predicted"], row["confidence"])
                 pictures[-1] |= {
-                    "image": embedded(image, 160),
+                    "image": embedded(shown(image, original), 160),
                     "difference": embedded(difference_picture(original, image)[0], 160),
                     "text": f"{after}; L2 {float(row['l2']):.3g}",
                 }

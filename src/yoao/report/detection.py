@@ -6,6 +6,7 @@ from typing import Any
 
 from yoao.report.page import difference_picture, embedded, render
 from yoao.report.summary import circumstances, headline
+from yoao.store.images import shown
 from yoao.store.run_folder import RunFolder
 
 LONGEST_SIDE = 480
@@ -45,10 +46,10 @@ def detection_circumstances(manifest: Mapping[str, Any]) -> list[tuple[str, str]
 
 def write_detection_report(folder: RunFolder) -> None:
     manifest = folder.manifest()
-    shown = {row["id"]: row for row in folder.rows() if row["original"]}
+    kept = {row["id"]: row for row in folder.rows() if row["original"]}
     boxes = defaultdict(list)
     for box in folder.rows("detections.csv"):
-        if box["id"] in shown and float(box["score"]) > manifest["settings"]["threshold"]:
+        if box["id"] in kept and float(box["score"]) > manifest["settings"]["threshold"]:
             boxes[box["id"], box["stage"]].append(box)
     render(
         folder,
@@ -57,7 +58,7 @@ def write_detection_report(folder: RunFolder) -> None:
         circumstances=detection_circumstances(manifest),
         scenes=[
             scene(folder, row, boxes[name, "clean"], boxes[name, "attacked"])
-            for name, row in shown.items()
+            for name, row in kept.items()
         ],
     )
 
@@ -80,7 +81,7 @@ def scene(
     return {
         "row": row, "small": width < 128, "gain": gain, "difference": embedded(difference, 128),
         "sides": [
-            (title, embedded(image, LONGEST_SIDE), [frame(box) for box in reversed(found)])
+            (title, embedded(shown(image, original), LONGEST_SIDE), [*map(frame, reversed(found))])
             for title, image, found in (("Before", original, before), ("After", adversarial, after))
         ],
     }  # fmt: skip

@@ -13,6 +13,7 @@ from torch import Tensor
 from yoao.data.pictures import to_picture
 from yoao.report.summary import circumstances, headline
 from yoao.store.files import write_whole
+from yoao.store.images import shown
 from yoao.store.run_folder import RunFolder
 
 
@@ -56,8 +57,8 @@ def example(
         "gain": gain,
         "before": caption(row["clean_name"], row["clean_class"], row["clean_confidence"]),
         "after": caption(row["predicted_name"], row["predicted"], row["confidence"]),
-        "original": embedded(original),
-        "adversarial": embedded(adversarial),
+        "original": embedded(shown(original, original)),
+        "adversarial": embedded(shown(adversarial, original)),
         "difference": embedded(difference),
         "small": original.shape[-1] < 128,
     }

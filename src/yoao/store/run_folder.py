@@ -13,9 +13,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 from torch import Tensor
 
-from yoao.data.outputs import CHECKPOINT as CHECKPOINT
 from yoao.data.outputs import LOCK, MANIFEST, PIECES, SUMMARY, contents, outputs_in
-from yoao.data.outputs import WEIGHTS as WEIGHTS
 from yoao.errors import InputError, brief
 from yoao.store.files import remove, replacing, write_whole
 from yoao.store.identity import differences
