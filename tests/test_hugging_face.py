@@ -124,6 +124,15 @@ def test_what_cannot_be_loaded_is_not_blamed_on_the_connection():
     Path("saved/preprocessor_config.json").unlink()
     with pytest.raises(yoao.InputError, match=r"cannot be loaded.*check its files"):
         yoao.load_model("hf:saved")
+    hf.GPT2Config().save_pretrained("saved")
+    with pytest.raises(yoao.InputError, match="is a gpt2 model"):
+        yoao.load_model("hf:saved")
+
+
+def test_layers_that_are_named_like_a_wrapper_keep_their_weights():
+    network = hf.LevitForImageClassification(hf.LevitConfig(depths=[1, 1, 1]))
+    loaded = yoao.load_model(saved(network), "saved/model.safetensors").network
+    torch.testing.assert_close(loaded.state_dict(), network.state_dict())
 
 
 def edit_config(**entries):

@@ -14,7 +14,7 @@ from yoao.models.detectors import HuggingFaceDetector
 from yoao.models.hubs import fetching, imagenet_ids, reach_hub
 from yoao.models.pretrained import Pretrained
 from yoao.models.processors import Processing
-from yoao.models.weights import Checkpoint, Renewal, Weights, expanded
+from yoao.models.weights import Checkpoint, Renewal, Weights, expanded, unwrapped
 
 
 def from_hugging_face(name: str, checkpoint: Weights | None) -> nn.Module:
@@ -29,7 +29,6 @@ def from_hugging_face(name: str, checkpoint: Weights | None) -> nn.Module:
             reach_hub(name, "config.json")
         config = AutoConfig.from_pretrained(source, trust_remote_code=False)
         without_hub_kernels(config, name)
-        processor = AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
         detects = any(name.endswith("ForObjectDetection") for name in config.architectures or ())
         if detects and hasattr(config, "text_config"):
             raise InputError(
@@ -38,6 +37,14 @@ def from_hugging_face(name: str, checkpoint: Weights | None) -> nn.Module:
         kind = getattr(
             transformers, f"AutoModelFor{'ObjectDetection' if detects else 'ImageClassification'}"
         )
+        if not detects and type(config) not in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
+            raise InputError(
+                f"hf:{name} is a {config.model_type} model; choose an image classifier or a "
+                "detector."
+            )
+        if not (config.num_labels or checkpoint):
+            raise InputError(f"hf:{name} {FEATURES}.")
+        processor = AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
         if checkpoint is None:
             network = complete(kind, source, f"hf:{name}", config=config)
     if checkpoint:
@@ -93,6 +100,8 @@ def fine_tuned(kind: Any, config: Any, checkpoint: Checkpoint, detects: bool) ->
     head = next((name for name in reversed(heads) if name in checkpoint.tensors), heads[-1])
     tensors = checkpoint.under(checkpoint.prefix_of([head]))
     config.num_labels += len(tensors[head]) - len(own[head])
+    names = {unwrapped(name): name for name in own}  # LeViT has layers that are called `module`.
+    tensors = {names.get(name, name): value for name, value in tensors.items()}
     return complete(type(blank), None, checkpoint.path, config=config, state_dict=tensors)
 
 
