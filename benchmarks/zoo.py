@@ -39,9 +39,10 @@ class Standardize(nn.Module):
 class PaddedBlock(nn.Module):
     """He et al. 2016, option A: a shortcut that changes shape has no weights."""
 
-    def __init__(self, inputs, outputs):
+    def __init__(self, inputs, outputs, centred=True):
         super().__init__()
-        self.added = (outputs - inputs) // 2
+        self.added = outputs - inputs
+        self.in_front = self.added // 2 if centred else 0
         self.conv1 = nn.Conv2d(inputs, outputs, 3, outputs // inputs, 1, bias=False)
         self.bn1 = nn.BatchNorm2d(outputs)
         self.conv2 = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False)
@@ -50,7 +51,7 @@ class PaddedBlock(nn.Module):
     def forward(self, x):
         out = self.bn2(self.conv2(F.relu(self.bn1(self.conv1(x)))))
         if self.added:
-            x = F.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, self.added, self.added))
+            x = F.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, self.in_front, self.added - self.in_front))
         return F.relu(out + x)
 
 
@@ -75,10 +76,10 @@ def trained(network, name, statistics=None):
     return (nn.Sequential(Standardize(*statistics), network) if statistics else network).eval()
 
 
-def cifar_resnet(blocks):
+def cifar_resnet(blocks, centred=True):
     def stage(inputs, outputs):
         return nn.Sequential(
-            *(PaddedBlock(outputs if i else inputs, outputs) for i in range(blocks))
+            *(PaddedBlock(outputs if i else inputs, outputs, centred) for i in range(blocks))
         )
 
     return chain(
@@ -94,6 +95,32 @@ def resnet20():
 
 def resnet56():
     return trained(cifar_resnet(9), "cifar10_resnet56", IMAGENET_STATISTICS)
+
+
+def resnet20_pgd():
+    return trained(cifar_resnet(3, centred=False), "cifar10_resnet20_pgd")
+
+
+class NoisyWeights:
+    """Parametric noise injection (He, Rakin and Fan 2019), as a forward pass for one layer."""
+
+    def __init__(self, layer):
+        self.layer, layer.alpha_w = layer, nn.Parameter(torch.zeros(1))
+
+    def __call__(self, x):
+        layer, weight = self.layer, self.layer.weight
+        weight = weight + layer.alpha_w * weight.std() * torch.randn_like(weight)
+        if isinstance(layer, nn.Linear):
+            return F.linear(x, weight, layer.bias)
+        return F.conv2d(x, weight, layer.bias, layer.stride, layer.padding)
+
+
+def resnet20_pni():
+    network = cifar_resnet(3, centred=False)
+    for layer in network.modules():
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            layer.forward = NoisyWeights(layer)
+    return trained(network, "cifar10_resnet20_pni")
 
 
 def resnet4b():
@@ -187,11 +214,11 @@ def preact_resnet18():
     )  # fmt: skip
 
 
-def imagenet_model(name):
+def imagenet_model(name, statistics=IMAGENET_STATISTICS):
     import timm  # Here, so that the small models start quickly.
 
     network = timm.create_model(name, pretrained=True)
-    return nn.Sequential(Standardize(*IMAGENET_STATISTICS), network).eval()
+    return nn.Sequential(Standardize(*statistics), network).eval()
 
 
 def resnet18():
@@ -200,6 +227,10 @@ def resnet18():
 
 def vgg16():
     return imagenet_model("vgg16.tv_in1k")
+
+
+def vit_tiny():
+    return imagenet_model("vit_tiny_patch16_224.augreg_in21k_ft_in1k", ((0.5,) * 3, (0.5,) * 3))
 
 
 class Logits(nn.Module):
@@ -273,6 +304,7 @@ TEST_SETS = {
     resnet20: cifar10, resnet56: cifar10, resnet4b: cifar10, cifar_lenet: cifar10,
     mnist_lenet: mnist, mnist_trades: mnist, mnist_fast_fgsm: mnist, cifar_convex_l2: cifar10,
     resnet18: imagenet, vgg16: imagenet, resnet50: imagenet, vit: imagenet, mlp: mnist,
+    resnet20_pgd: cifar10, resnet20_pni: cifar10, vit_tiny: imagenet,
 }  # fmt: skip
 
 

@@ -74,7 +74,9 @@ def workplace(tmp_path, monkeypatch):
     truth = [{"boxes": torch.tensor([[1.0, 1, 6, 6]]), "labels": torch.tensor([0])}] * 4
     detectors.write_coco("coco/images", images[:4], truth, [(1, "person")])
     Path("coco/images.json").rename("coco/annotations.json")
-    monkeypatch.setattr(named, "read_named", lambda *_: (pixels.numpy(), labels.numpy()))
+    monkeypatch.setattr(
+        named, "read_named", lambda _, train: (pixels.numpy() + train, labels.numpy())
+    )
     hubs = {"timm": hub_classifier, "hf": hub_detector, "torchvision": hub_detector}
     monkeypatch.setattr(load, "HUBS", hubs)
     head = nn.Linear(192, 2)

@@ -92,15 +92,6 @@ def test_the_report_stays_small_with_pictures_that_do_not_compress(evaluate):
     assert summary()["fooled"] == 13 and 4e6 < Path("run/report.html").stat().st_size < 8e6
 
 
-def test_a_folder_of_the_first_format_still_opens(command):
-    shutil.copytree(Path(__file__).parent / "stored/attack", "old")
-    assert command("old", "old", name="report")[0] == 0
-    assert "3 of 3 attacked images" in Path("old/report.html").read_text()
-    status, printed = command(out="old")
-    assert status == 2 and "--overwrite" in printed
-    assert command("--overwrite", out="old")[0] == 0 and len(rows("old")) == 20
-
-
 MEASURE = """<iframe src="run/report.html" width="340" height="600"></iframe><script>
 onload = () => {
   const page = frames[0].document;

@@ -3,6 +3,8 @@
 import os
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any, Literal
 
 import torch
@@ -12,17 +14,22 @@ from yoao.attacks.custom import AttackFunction
 from yoao.core.classifier import Model, Normalize
 from yoao.core.result import Result
 from yoao.core.seeds import own_random_numbers
+from yoao.data.imageset import ImageSet
 from yoao.data.indexed import Indexed
-from yoao.data.scenes import are_annotations, scenes_of
+from yoao.data.numbering import in_models_order
+from yoao.data.overlap import apart, without_copies
+from yoao.data.scenes import are_annotations, scenes_for_training, scenes_of
+from yoao.data.splits import for_training
 from yoao.detection.aim import Aim, ClassName
 from yoao.detection.goals import GoalName
 from yoao.detection.precision import require_extra
 from yoao.detection.result import Detection
 from yoao.detection.runner import DetectionRunner, detection_settings
 from yoao.errors import AttackWarning, InputError
+from yoao.evaluation.curve import nearest_distances
 from yoao.evaluation.evaluator import Evaluator
 from yoao.evaluation.plan import Plan
-from yoao.evaluation.verdict import Evaluation, judge
+from yoao.evaluation.verdict import Evaluation, judge, standing
 from yoao.figures import share
 from yoao.findings import Findings
 from yoao.models.detectors import adapted, is_detector
@@ -95,7 +102,7 @@ def attack(
         bounds=bounds, normalize=normalize, mask=mask, precision=precision, batch_size=batch_size,
         seed=seed, cache=cache, cache_gb=cache_gb, substitute=substitute,
     )  # fmt: skip
-    runner = Runner(model, images, labels, settings)
+    runner = Runner(model, in_models_order(images, model, normalize), labels, settings)
     results: list[Result] = []
     warn(watched(runner, progress, lambda outcome: results.append(outcome.result)).warnings())
     return Result.joined(results)
@@ -111,6 +118,7 @@ def evaluate(
     effort: float = 1,
     expected_accuracy: float | None = None,
     fail_under: float | None = None,
+    accept: Sequence[str] = (),
     substitute: Model | None = None,
     levels: Levels = None,
     bounds: tuple[float, float] | None = (0, 1),
@@ -130,7 +138,8 @@ def evaluate(
         eps: A budget, or several. With none, the whole curve of accuracy against distance.
         effort: Roughly a factor on the time spent on the survivors.
         expected_accuracy: The clean accuracy that the model should have, as a check on the data.
-        fail_under: The robust accuracy that `passed` asks for.
+        fail_under: The robust accuracy that `passed` asks for. It also asks that no doubt stands.
+        accept: The names of checks whose doubts may stand.
         substitute: A differentiable stand-in, or an undefended twin, whose gradients are tried too.
         levels: None is continuous, as in the literature. 256 allows only 8-bit examples.
 
@@ -138,24 +147,29 @@ def evaluate(
         InputError: The model, data or settings cannot be used. The message names the remedy.
     """
     plan = Plan.resolve(
-        norm, eps, effort, expected_accuracy, fail_under, substitute=substitute, levels=levels,
+        norm, eps, effort, expected_accuracy, fail_under, accept, substitute=substitute,
+        levels=levels,
         bounds=bounds, normalize=normalize, mask=mask, precision=precision, batch_size=batch_size,
         seed=seed,
     )  # fmt: skip
     rows: list[dict[str, str]] = []
     results: list[Result] = []
+    broken: list[Tensor] = []
 
     def keep(outcome: Outcome) -> None:
         results.append(outcome.result)
+        broken.append(outcome.samples.inputs[outcome.result.success])
         places = range(outcome.samples.start, outcome.samples.places.stop)
         rows.extend(outcome.rows([str(place) for place in places], ()))
 
+    images = in_models_order(images, model, normalize)
     findings = watched(Evaluator(model, images, labels, plan), progress, keep)
-    report = Evaluation.of(
-        judge(rows, findings, plan.budgets, expected_accuracy, fail_under), Result.joined(results)
-    )
+    result = Result.joined(results)
+    nearest = cache(partial(nearest_distances, model, plan, result, torch.cat(broken)))
+    report = Evaluation.of(judge(rows, findings, plan), result, nearest if plan.budgets else None)
+    doubts = [f"{check.name}: {check.message}" for check in standing(report.checks, plan.accept)]
     # The checks tell of the rest.
-    warn([report.verdict] * (not report.reliable) + findings.of_inputs())
+    warn([" ".join([report.verdict, *doubts])] * bool(doubts) + findings.of_inputs())
     return report
 
 
@@ -261,23 +275,31 @@ def train(
         learning_rate=learning_rate, weight_decay=weight_decay, augment=augment, held_out=held_out,
     )  # fmt: skip
     with torch.inference_mode(False), own_random_numbers(seed, torch.device("cpu")):
-        trainer = (
-            DetectorTrainer(adapted(model), *scenes_of(images, labels, model), course)
-            if detects
-            else Trainer(model, Indexed.of(images, labels), course)
-        )
+        trainer: Trainer
+        test: Any = None
+        if detects:
+            (scenes, truth), test = scenes_for_training(scenes_of(images, labels, model), labels)
+            if test and truth:
+                scenes, rows = without_copies(scenes, test[0])
+                truth = truth.subset(rows)
+            trainer = DetectorTrainer(adapted(model), scenes, truth, course)
+        else:
+            if isinstance(images := in_models_order(images, model, normalize), ImageSet):
+                images, test = for_training(images)
+                if test := test if test and test.labels is not None else None:
+                    images, _ = without_copies(images, test)
+            trainer = Trainer(model, Indexed.of(images, labels), course)
         with progress_bar("Training", trainer.loop.schedule.steps, progress) as advance:
             trainer.run(advance)
-        held = None if detects else trainer.data.read(trainer.held_out)
+        held = None if detects or test else trainer.data.read(trainer.held_out)
     warn(trainer.notes())
     report: Evaluation | Detection
     if isinstance(trainer, DetectorTrainer):
-        report = detected(trainer.attack(*trainer.held_out_scenes, STEPS_JUDGED), progress)
+        scenes, truth = test or trainer.held_out_scenes
+        report = detected(trainer.attack(scenes, truth, STEPS_JUDGED), progress)
     else:
-        assert held
-        report = evaluate(
-            model, held.inputs, held.labels, norm=norm, eps=course.eps, progress=progress, **threat
-        )
+        judged = (held.inputs, held.labels) if held else (test, None)
+        report = evaluate(model, *judged, norm=norm, eps=course.eps, progress=progress, **threat)
     return Training(trainer.record.history, trainer.record.best_epoch, report)
 
 
@@ -319,12 +341,16 @@ def universal(
         normalize=normalize, precision=precision, batch_size=batch_size, seed=seed,
     )  # fmt: skip
     with torch.inference_mode(False), own_random_numbers(seed, torch.device("cpu")):
+        if isinstance(images, ImageSet):
+            design = replace(design, settings=replace(design.settings, stored_levels=images.levels))
+            images, own = for_training(images)
+            test = own if test is None else test
         data = Indexed.of(images, labels)
         if test is None:
             rows, held_out = split(data.count, seed)
             scored = data.inputs(held_out)
         else:
-            rows, other = list(range(data.count)), Indexed.of(test, None)
+            rows = apart(data, other := Indexed.of(test, None))
             scored = other.inputs(range(other.count))
         fitter = Fitter(model, data, rows, design)
         with progress_bar("Fitting", fitter.steps, progress) as advance:

@@ -18,6 +18,7 @@ class Findings:
     classes: int = 0
     concerned: dict[str, list[int]] = field(default_factory=dict)  # a few places, by check
     start: int = 0  # the pool's place among the inputs
+    messages: dict[str, str] = field(default_factory=dict)  # of the checks that word their own
 
     @classmethod
     def joined(cls, parts: Iterable["Findings"]) -> "Findings":
@@ -27,6 +28,7 @@ class Findings:
             counts.update(part.counts)
             whole.notes += [note for note in part.notes if note not in whole.notes]
             whole.unreadable |= part.unreadable
+            whole.messages = part.messages | whole.messages
             for check, places in part.concerned.items():
                 whole.concerned[check] = (whole.concerned.get(check, []) + places)[:NAMES_SHOWN]
             whole.classes = part.classes
@@ -45,6 +47,13 @@ class Findings:
         self.add(f"failed/{check}", int(failed.sum()))
         places = self.concerned.get(check, []) + (self.start + rows[failed]).tolist()
         self.concerned[check] = places[:NAMES_SHOWN]
+
+    def tell(self, check: str, message: str | None) -> None:
+        """Notes that a check of the whole pool ran, and what it has to say, if it failed."""
+        self.add(f"tried/{check}", 1)
+        if message:
+            self.add(f"failed/{check}", 1)
+            self.messages[check] = message
 
     @property
     def near_chance(self) -> bool:
@@ -69,7 +78,8 @@ class Findings:
 
     def warnings(self) -> list[str]:
         """What the reader of the run's figures has to know."""
-        return self.notes + [self.chance_warning()] * self.near_chance + self.of_inputs()
+        chance = [self.chance_warning()] * self.near_chance
+        return [*self.notes, *self.messages.values(), *chance, *self.of_inputs()]
 
     def of_inputs(self) -> list[str]:
         notes = []

@@ -18,6 +18,9 @@ from yoao.core.threat import GRID_TOLERANCE, Threat
 from yoao.errors import InputError
 from yoao.settings import Settings
 
+# Above the budgets that papers give for a range of 0 to 1, and under any that they give in levels.
+LEAST_GREY_LEVELS = {"linf": 0.5, "l2": 5, "l1": 100}
+
 
 def make_threat(x: Tensor, mask: Tensor | None, settings: Settings) -> Threat:
     bounds = settings.bounds and (float(settings.bounds[0]), float(settings.bounds[1]))
@@ -44,6 +47,49 @@ def make_threat(x: Tensor, mask: Tensor | None, settings: Settings) -> Threat:
             f"({grid.level:.4g}), so no saved image can differ; raise eps, or set levels=None."
         )
     return replace(grid, nearly_on_grid=on_grid and error > 0)
+
+
+def rows_on_grid(threat: Threat, settings: Settings) -> tuple[Threat | None, Tensor]:
+    """Where levels="auto" has met inputs off the grid: the threat for any others, and which."""
+    on_grid = torch.zeros_like(threat.x[:, 0], dtype=torch.bool)
+    if settings.levels != "auto" or threat.levels or not threat.bounds:
+        return None, on_grid
+    grid = replace(threat, levels=settings.stored_levels, nearly_on_grid=True)
+    if threat.eps is None or threat.eps >= grid.level * (1 - 1e-6):
+        on_grid = grid.snap(threat.x).sub_(threat.x).abs_().amax(1) <= GRID_TOLERANCE * grid.level
+    return grid if on_grid.any() else None, on_grid
+
+
+def units_warning(threat: Threat) -> str | None:
+    """Where the range is 0 to 255, but the inputs or the budget are meant for 0 to 1."""
+    if not threat.bounds or threat.span not in (255, 256):
+        return None
+    values = threat.x.nan_to_num(0)
+    if values.min() >= 0 and 0 < values.max() <= 1:
+        return (
+            f"The inputs lie between 0 and 1, but the bounds are {threat.bounds}; "
+            "leave the bounds out, or multiply the inputs by 255."
+        )
+    if threat.eps and threat.eps < LEAST_GREY_LEVELS.get(threat.norm.name, 0):
+        return (
+            f"With the bounds {threat.bounds}, a budget counts grey levels, and {threat.eps:.4g} "
+            f"is next to nothing; if it is a share of the range, write {255 * threat.eps:.4g}."
+        )
+    return None
+
+
+def check_images(method: str, shape: torch.Size) -> None:
+    """For the methods that work on pixels and windows."""
+    if len(shape) != 3:
+        raise InputError(
+            f"{method} needs images, but an input has shape {tuple(shape)}; "
+            "pass (channels, height, width), or choose a method such as once or pgd."
+        )
+    if shape[2] in (1, 3, 4) and shape[0] > 4:
+        raise InputError(
+            f"{method} needs images with the channels first, but an input has shape "
+            f"{tuple(shape)}; pass images.permute(0, 3, 1, 2), and permute them back in the model."
+        )
 
 
 def check_range(threat: Threat) -> Tensor:

@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from yoao.core.classifier import Classifier, Model
 from yoao.core.heap import reusing_freed_memory
+from yoao.core.normalization import better_normalization
 from yoao.core.probe import Cost, Probe
 from yoao.core.problem import Problem
+from yoao.core.quirks import allow_for_quirks
 from yoao.core.result import Result
 from yoao.core.rows import where
 from yoao.core.samples import Samples, working_dtype
@@ -27,10 +29,17 @@ from yoao.data.stream import count_inputs, pools
 from yoao.errors import InputError
 from yoao.findings import Findings
 from yoao.models.detectors import is_detector
-from yoao.posing import make_threat, pool_mask, pool_targets, pose
+from yoao.posing import (
+    check_images,
+    make_threat,
+    pool_mask,
+    pool_targets,
+    pose,
+    rows_on_grid,
+    units_warning,
+)
 from yoao.settings import Settings
-from yoao.store.cache import GradientCache
-from yoao.store.identity import fingerprint, fixed_input
+from yoao.store.cache import open_cache
 from yoao.store.results import rows_of
 
 SET_UP_ROWS = 8
@@ -58,6 +67,9 @@ class Outcome:
 class Runner:
     """A pool's results depend on its own inputs and place alone, so any process can take it."""
 
+    repeats = 0  # of the test for randomness
+    usual_accuracy = 0.7  # Under it, other normalisations are worth their passes.
+
     def __init__(self, model: Model, data: Any, labels: Any, settings: Settings) -> None:
         if isinstance(data, ImageSet):
             settings = replace(settings, stored_levels=data.levels)
@@ -75,6 +87,7 @@ class Runner:
             self.substitute = self.classifier.alongside(settings.substitute)
         self.fixed_pool_size = 1 if self.own_sizes else None
         self.probe: Probe | None = None
+        self.labelled = self.examined = False
 
     def run(self, receive: Callable[[Outcome], None], starts: Iterable[int] | None = None) -> None:
         """Hands over each pool, or those of an ImageSet that begin at `starts`. None is kept."""
@@ -102,15 +115,35 @@ class Runner:
         return self.fixed_pool_size or max(size, self.settings.batch_size or 1)
 
     def solve(self, samples: Samples) -> Outcome:
-        settings, pool = self.settings, self.pose(samples)
+        pool = self.pose(samples)
         attacked = attackable(pool)
-        problem = pool[attacked]
+        grid, on_grid = rows_on_grid(pool.threat, self.settings)
+        result = self._attack(pool, attacked[~on_grid[attacked]] if grid else attacked)
+        if grid:  # One input off the grid must not take the others off it.
+            others = self._attack(pool.within(grid), attacked[on_grid[attacked]])
+            result = result.where(on_grid, others)
+        result = self.as_the_model_says(pool, result)
+        return Outcome(samples, result, self.findings(samples, pool, result))
+
+    def _attack(self, pool: Problem, attacked: Tensor) -> Result:
+        settings, problem = self.settings, pool[attacked]
         if settings.method.norms[settings.norm.name] is None:
             # It searches freely, and the verifier holds it to the budget.
             problem = problem.within(replace(problem.threat, eps=None))
         candidates = settings.method.run(problem, **settings.options) if len(problem) else problem.x
-        result = verify(pool, attacked, candidates)
-        return Outcome(samples, result, self.findings(samples, pool, result))
+        return verify(pool, attacked, candidates)
+
+    def as_the_model_says(self, pool: Problem, result: Result) -> Result:
+        """With the confidence of the model's own output, where the search read earlier scores."""
+        head, self.classifier.head = self.classifier.head, None
+        if head is None:
+            return result
+        before, after = (
+            pool.probe.logits(x.nan_to_num(0, 0, 0).flatten(1), pool.rows).softmax(1).amax(1)
+            for x in (pool.x, result.adversarial)
+        )
+        self.classifier.head = head
+        return replace(result, clean_confidence=before, confidence=after)
 
     def findings(self, samples: Samples, pool: Problem, result: Result) -> Findings:
         cost, attacked = pool.probe.cost, attackable(pool)
@@ -134,16 +167,18 @@ class Runner:
         if isinstance(self.data, ImageSet):
             causes, ids = self.data.unreadable, self.data.ids[samples.places]
             unreadable = {name: causes[name] for name in ids if name in causes}
-        return Findings(counts, notes, unreadable, pool.clean.shape[1])
+        findings = Findings(counts, notes, unreadable, pool.clean.shape[1])
+        if not samples.start:
+            findings.tell("units", units_warning(pool.threat))
+        if not samples.start and samples.labels is not None:
+            poor = right < self.usual_accuracy * len(samples)
+            findings.tell("normalization", better_normalization(pool) if poor else None)
+        return findings
 
     def pose(self, samples: Samples) -> Problem:
         settings, device = self.settings, self.classifier.device
-        if settings.method.needs_images and samples.inputs.ndim != 4:
-            raise InputError(
-                f"{settings.name} needs images, but an input has shape "
-                f"{tuple(samples.inputs.shape[1:])}; pass (channels, height, width), or choose a "
-                "method such as once or pgd."
-            )
+        if settings.method.needs_images:
+            check_images(settings.name, samples.inputs.shape[1:])
         threat = self._threat(samples)
         labels, targets = (
             None if values is None else values.to(device, copy=True)
@@ -157,6 +192,7 @@ class Runner:
             later = samples.start and not self.own_sizes
             head = self._threat(self.data.read(slice(SET_UP_ROWS))) if later else threat
             self.probe.cost = Cost.zero(len(head.x), device) if later else cost
+            self.labelled = labels is not None
             self.set_up(self.probe, head)
         self.probe.cost = cost
         reseed(derived_seed(int(settings.seed), samples.start), device)
@@ -165,9 +201,14 @@ class Runner:
     def set_up(self, probe: Probe, head: Threat) -> None:
         settings, count = self.settings, 1 if self.own_sizes else self.count or 100 * len(head.x)
         x = head.x[:SET_UP_ROWS].nan_to_num(0, 0, 0)
+        if not (self.own_sizes and self.examined):
+            # A floor on confidence is a demand on the model's own output.
+            allow_for_quirks(probe, x, self.labelled, settings.confidence is None, self.repeats)
+        self.examined = True
         probe.prepare(x, count, settings.method.gradients, settings.precision == "auto")
         if settings.cache is not None:
-            probe.cache = self._open_cache(probe, head, Path(settings.cache).expanduser())
+            folder = Path(settings.cache).expanduser()
+            probe.cache = open_cache(folder, settings.cache_gb * 1e9, probe, head)
 
     def mask_of(self, samples: Samples) -> Tensor | None:
         return pool_mask(self.settings.mask, samples.inputs.shape[1:], samples.places, self.count)
@@ -178,20 +219,6 @@ class Runner:
         mask = self.mask_of(samples)
         mask = None if mask is None else mask.to(device, copy=True)
         return make_threat(x.flatten(1), mask, self.settings)
-
-    def _open_cache(self, probe: Probe, threat: Threat, folder: Path) -> GradientCache | None:
-        model, x = self.classifier.model, threat.x
-        if not isinstance(model, nn.Module):
-            raise InputError(
-                "The cache cannot tell when a function's weights change; pass a torch.nn.Module."
-            )
-        pattern = fixed_input(x.shape[1], threat.bounds).to(x)
-        answer = probe.logits(pattern, x.new_zeros(1).long()).tolist()
-        if self.classifier.randomised or self.substitute:
-            return None
-        half = bool(probe.view and probe.view.half)
-        key = fingerprint(model, answer, self.settings.normalize, probe.shape, x.dtype, half)
-        return GradientCache(folder, self.settings.cache_gb * 1e9, key)
 
 
 def attackable(pool: Problem) -> Tensor:

@@ -23,6 +23,7 @@ def apgd(
     loss: Literal["ce", "dlr", "targeted"] = "ce",
     rivals: int = 9,
     restarts: int = 1,
+    early_stop: bool = True,
 ) -> Tensor:
     """PGD with momentum, whose step is halved when the loss stops rising.
 
@@ -35,7 +36,7 @@ def apgd(
     for aim in restarts * list(aims):
         live = problem[rows]
         goal = replace(live.goal, targets=None if aim is None else aim[rows])
-        points[rows], fooled = run(live, goal, loss == "ce", steps)
+        points[rows], fooled = run(live, goal, loss == "ce", steps, early_stop)
         if not len(rows := rows[~fooled]):
             break
     return points
@@ -70,20 +71,29 @@ class State(Rows):
     sparsity: Tensor  # for L1, the share of entries that a step moves
 
 
-def run(problem: Problem, aim: Goal, cross_entropy: bool, steps: int) -> tuple[Tensor, Tensor]:
-    """One run from a random start: its points, and which are fooled. Those leave at once."""
+def run(
+    problem: Problem, aim: Goal, cross_entropy: bool, steps: int, early_stop: bool
+) -> tuple[Tensor, Tensor]:
+    """One run from a random start: its points, and which are fooled.
+
+    Those leave at once, or else keep their fooled point with the highest loss.
+    """
     eps, sparse = budget(problem), isinstance(problem.threat.norm, L1)
     rows, points = problem.all_rows(), problem.x.clone()
-    fooled = torch.zeros_like(rows, dtype=torch.bool)
+    fooled, kept_loss = torch.zeros_like(rows, dtype=torch.bool), torch.zeros_like(points[:, 0])
     loss = Goal.cross_entropy if cross_entropy else ratio_loss
     checks = checkpoints(steps, sparse)
 
     def visit(u: Tensor) -> tuple[Point, Tensor]:
         # Iterates stay continuous, but are judged as they would be returned.
-        points[rows] = judged = problem.threat.project(u)
+        judged = problem.threat.project(u)
         logits, gradient = problem.gradient(judged, loss, aim)
-        fooled[rows] = problem.surely_reached(logits)
-        return Point(u, loss(aim, logits), problem.threat.masked(gradient)), where(~fooled[rows])
+        value, reached = loss(aim, logits), problem.surely_reached(logits)
+        kept = where(~fooled[rows] | (reached & (value > kept_loss[rows])))
+        places = rows[kept]
+        points[places], kept_loss[places], fooled[places] = judged[kept], value[kept], reached[kept]
+        left = where(~(reached & early_stop))
+        return Point(u, value, problem.threat.masked(gradient)), left
 
     first, left = visit(project(problem.threat, problem.x + start_noise(problem)))
     one = torch.ones_like(first.loss)
@@ -165,13 +175,12 @@ def project(threat: Threat, points: Tensor) -> Tensor:
     """Onto the ball and the range, off the grid."""
     if isinstance(threat.norm, L1):
         # Clipping before or after the projection would waste budget, so do both at once.
-        assert threat.eps is not None
         delta = points - threat.x
         sizes, room = delta.abs(), threat.room(delta)
         low, high = torch.zeros_like(sizes[:, :1]), sizes.amax(1, keepdim=True)
         for _ in range(24):
             cut = (low + high) / 2
-            over = (sizes - cut).clamp_(min=0).minimum(room).sum(1, keepdim=True) > threat.eps
+            over = (sizes - cut).clamp_(min=0).minimum(room).sum(1, keepdim=True) > threat.radius
             low, high = low.where(~over, cut), high.where(over, cut)
         points = threat.x + delta.sign() * (sizes - high).clamp_(min=0).minimum(room)
     return replace(threat, levels=None).project(points)

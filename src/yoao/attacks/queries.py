@@ -10,9 +10,10 @@ from yoao.core.rows import where
 
 
 class Queries:
-    """Asks about the rows in `self.rows`, which loses each row once it is fooled."""
+    """Asks about the rows in `self.rows`, which with `early_stop` loses the fooled ones."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, early_stop: bool = True) -> None:
+        self.early_stop = early_stop
         self.problem, self.rows, self.points = problem, problem.all_rows(), problem.x.clone()
 
     def ask(self, points: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -33,7 +34,7 @@ class Queries:
         return self._keep(points[best], logits[best])
 
     def _keep(self, points: Tensor, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        fooled = self.problem.goal.reached(logits)
+        fooled = self.problem.goal.reached(logits) & self.early_stop
         self.points[self.rows[fooled]] = points[fooled]
         left = where(~fooled)
         self.problem, self.rows = self.problem[left], self.rows[left]

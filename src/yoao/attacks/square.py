@@ -16,7 +16,9 @@ HALVINGS = 10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000  # of the window, in 1
 FULL_PASS = 24  # inputs, below which a pass is mostly overhead
 
 
-def square(problem: Problem, *, steps: int = 5000, first_share: float = 0.8) -> Tensor:
+def square(
+    problem: Problem, *, steps: int = 5000, first_share: float = 0.8, early_stop: bool = True
+) -> Tensor:
     """Redraw one square window at a time, and keep the change if it lowers the margin.
 
     The schedule of window sizes is scaled to `steps`. All rows share each window's place. Late in
@@ -24,7 +26,7 @@ def square(problem: Problem, *, steps: int = 5000, first_share: float = 0.8) -> 
     """
     _, height, width = problem.probe.shape
     smooth = isinstance(problem.threat.norm, L2)
-    queries, best, step = Queries(problem), problem.x, 0
+    queries, best, step = Queries(problem, early_stop), problem.x, 0
     margin = torch.full_like(best[:, 0], math.inf)
 
     def proposal(live: Problem, step: int) -> Tensor:

@@ -8,9 +8,10 @@ from yoao.cli.job import Job, shared_settings, started
 from yoao.cli.options import EvaluateOptions
 from yoao.cli.pools import PoolRun
 from yoao.cli.terminal import figure_table, say, show
+from yoao.evaluation.checks import Check
 from yoao.evaluation.evaluator import Evaluator
 from yoao.evaluation.plan import Plan
-from yoao.evaluation.verdict import judge
+from yoao.evaluation.verdict import judge, standing
 from yoao.findings import Findings
 from yoao.report.evaluation import evaluation_headline, write_evaluation_report
 from yoao.report.summary import circumstances
@@ -20,9 +21,11 @@ from yoao.store.run_folder import RunFolder
 def run_evaluate(options: EvaluateOptions) -> int:
     plan = Plan.resolve(
         options.norm, options.eps and ",".join(options.eps), options.effort,
-        options.expected_accuracy, options.fail_under, **shared_settings(options),
+        options.expected_accuracy, options.fail_under, options.accept or (),
+        **shared_settings(options),
     )  # fmt: skip
     with started(options, "evaluate", Job) as job:
+        plan = replace(plan, settings=job.on_grid(plan.settings))
         if options.substitute:
             settings = replace(plan.settings, substitute=job.load(options.substitute))
             plan = replace(plan, settings=settings)
@@ -35,9 +38,19 @@ def run_evaluate(options: EvaluateOptions) -> int:
     else:
         print_evaluation(job.folder, job.folder)
     if summary["passed"] is False:
-        cause = "is under" if summary["reliable"] else "cannot be trusted to meet"
-        say(f"The robust accuracy {cause} the floor of {plan.fail_under:.1%}.", "red", stderr=True)
+        say(why_not_passed(summary), "red", stderr=True)
     return int(summary["passed"] is False)
+
+
+def why_not_passed(summary: dict[str, Any]) -> str:
+    floor = f"the floor of {summary['fail_under']:.1%}"
+    if summary["robust_accuracy"] < summary["fail_under"]:
+        return f"The robust accuracy is under {floor}."
+    against = standing((Check(**check) for check in summary["checks"]), summary["accepted"])
+    causes = " ".join(f"{check.name}: {check.message}" for check in against)
+    if all(check.weight == "doubt" for check in against):
+        causes += " To pass all the same, add" + "".join(f' --accept "{c.name}"' for c in against)
+    return f"The robust accuracy cannot be trusted to meet {floor}. {causes}"
 
 
 def evaluate_into(folder: RunFolder, job: Job, plan: Plan, overwrite: bool) -> None:
@@ -52,7 +65,7 @@ def evaluate_into(folder: RunFolder, job: Job, plan: Plan, overwrite: bool) -> N
 
     def figures(findings: Findings, summary: dict[str, Any]) -> dict[str, Any]:
         return {
-            **judge(folder.rows(), findings, plan.budgets, *thresholds),
+            **judge(folder.rows(), findings, plan),
             "notes": findings.notes + findings.of_inputs(),
             "findings": asdict(findings),
             "thresholds": thresholds,
@@ -61,7 +74,9 @@ def evaluate_into(folder: RunFolder, job: Job, plan: Plan, overwrite: bool) -> N
     PoolRun(job, runner, folder).complete(manifest, overwrite, figures)
     if job.team.leads:
         # The thresholds are no part of the run, so a finished one can be held to new ones.
-        if (summary := folder.summary())["thresholds"] != thresholds:
+        summary = folder.summary()
+        judged = summary["thresholds"], tuple(summary.get("accepted", ()))
+        if judged != (thresholds, plan.accept) or ("accepted" not in summary and plan.fail_under):
             folder.finish(summary | figures(Findings(**summary["findings"]), summary))
         write_evaluation_report(folder)
 

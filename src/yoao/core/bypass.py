@@ -6,8 +6,10 @@ The forward values do not change.
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 STAIRCASES = {"round", "floor", "ceil", "trunc", "sign"}
 LAYERS = {"conv1d", "conv2d", "conv3d", "linear", "matmul", "__matmul__"}
@@ -23,29 +25,38 @@ def with_gradient_of(value: Tensor, stand_in: Tensor) -> Tensor:
 
 
 class Bypass(TorchFunctionMode):
-    """Takes rounding as the identity, and joins the first layer to `inputs` if it is cut off.
-
-    With `always`, whatever comes before the first layer is taken as the identity.
-    """
-
-    def __init__(self, inputs: Tensor, always: bool) -> None:
-        super().__init__()
-        self.inputs, self.always, self.joined = inputs, always, False
+    """Carries the gradient through rounding, `detach` and `no_grad`."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs, name = kwargs or {}, name_of(func)
-        if not args or not isinstance(z := args[0], Tensor):
+        if not any(getattr(value, "grad_fn", None) for value in tree_leaves((args, kwargs))):
             return func(*args, **kwargs)
-        if name == "numpy":
-            return func(z.detach(), *args[1:], **kwargs)
-        if name.rstrip("_") in STAIRCASES and z.requires_grad:
-            value = func(z.data, *args[1:], **kwargs)
-            return z if name.endswith("_") else with_gradient_of(value, z)
-        fits = z.shape in (self.inputs.shape, self.inputs.flatten(1).shape)
-        if name in LAYERS and fits and not self.joined:
-            self.joined = True
-            if self.always or not z.requires_grad:
-                z = with_gradient_of(z, self.inputs.view(z.shape).to(z.dtype))
-        return func(z, *args[1:], **kwargs)
+        if name in ("numpy", "__array__"):
+            return func(args[0].detach(), *args[1:], **kwargs)
+        with torch.inference_mode(False), torch.enable_grad():
+            if name == "detach":
+                return args[0].clone()
+            if name.rstrip("_") in STAIRCASES and args:
+                value = func(args[0].data, *args[1:], **kwargs)
+                return args[0] if name.endswith("_") else with_gradient_of(value, args[0])
+            return func(*args, **kwargs)
+
+
+class AtLayers(TorchFunctionMode):
+    """Passes the input of each convolution or linear layer, and its number, through `visit`."""
+
+    def __init__(self, rows: int, visit: Callable[[int, Tensor], Tensor]) -> None:
+        super().__init__()
+        self.rows, self.visit, self.count = rows, visit, 0
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        z = args[0] if args and name_of(func) in LAYERS else None
+        if isinstance(z, Tensor) and z.ndim > 1 and len(z) == self.rows:
+            self.count += 1
+            with torch.inference_mode(False), torch.enable_grad():
+                args = self.visit(self.count - 1, z), *args[1:]
+        return func(*args, **(kwargs or {}))

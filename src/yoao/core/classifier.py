@@ -11,10 +11,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from yoao.core.front_end import StandIn
+from yoao.core.heads import Head
 from yoao.core.outputs import LastSquash, are_probabilities, contenders, find_scores, spread
 from yoao.core.seeds import own_random_numbers, random_state
+from yoao.core.tasks import call_as_classifier
 from yoao.errors import InputError, brief
 
 Model = Callable[[Tensor], Any]
@@ -73,6 +75,11 @@ class Classifier:
         self.resize: Callable[[Tensor], Tensor] | None = None  # for inputs at their own size
         self.notes: dict[str, None] = {}
         self.randomised = self.single_score = False
+        self.head: Head | None = None
+        self.rounding = 1.0  # a factor on the guard, for a model that rounds more than most
+        self.coupling = 0.0  # how far the rest of a batch moves the logits, as a share of them
+        self.stand_ins: dict[torch.Size, StandIn | None] = {}  # by the shape of an input
+        self._casts_itself = getattr(model, "takes_exact_pixels", False)
         self.device, self.dtype = device, None
         self.channels_last, self._kernel_entries = False, 0
         self._gives_probabilities: bool | None = None
@@ -112,20 +119,24 @@ class Classifier:
 
     def __call__(self, inputs: Tensor) -> Tensor:
         dtype, first = inputs.dtype, self._gives_probabilities is None
-        inputs = self.resize(inputs) if self.resize else inputs
-        inputs = self._normalized(inputs).to(self.dtype or dtype)
+        if self.head:
+            return as_logits(self.head.logits(self.answer, inputs), dtype)
         if not (first or self._gives_probabilities):
-            return as_logits(self._scores(inputs), dtype)
+            return as_logits(self.answer(inputs), dtype)
         before = random_state(self.device) if first else None
         with LastSquash() as squash:
-            scores = self._scores(inputs)
+            scores = self.answer(inputs)
         logits = squash.input_of(scores)
         if first:
             self._learn(scores, logits is not None, before != random_state(self.device))
         if self._gives_probabilities:
-            tiny = torch.finfo(dtype).tiny
-            scores = scores.to(dtype).clamp(min=tiny).log() if logits is None else logits
+            scores = squash.logarithms(scores.to(dtype)) if logits is None else logits
         return as_logits(scores, dtype)
+
+    def answer(self, inputs: Tensor) -> Tensor:
+        """The scores as the model itself returns them, in its own number format."""
+        inputs = self._normalized(self.resize(inputs) if self.resize else inputs)
+        return self._scores(inputs if self._casts_itself else inputs.to(self.dtype or inputs.dtype))
 
     def guard(self, clean: Tensor) -> Tensor:
         """How far rounding could move a margin at another batch size or on another machine."""
@@ -134,7 +145,7 @@ class Classifier:
         resolution = max(2e-3 if self.device.type == "cuda" else 1e-4, eps)
         # Nearer logits than this can give equal probabilities.
         floor = 4 * eps if self._gives_probabilities else 0
-        return resolution * spread(clean) + 2 * eps * contenders(clean) + floor
+        return self.rounding * (resolution * spread(clean) + 2 * eps * contenders(clean)) + floor
 
     @property
     def gives_probabilities(self) -> bool:
@@ -179,7 +190,8 @@ class Classifier:
         layout = torch.channels_last if reorder else torch.contiguous_format
         try:
             # A copy, since some models normalise their input in place.
-            output = self.model(inputs.clone(memory_format=layout))
+            copy, first = inputs.clone(memory_format=layout), self._gives_probabilities is None
+            output = call_as_classifier(self.model, copy) if first else self.model(copy)
         except Exception as error:
             if isinstance(error, InputError) or out_of_memory(error):
                 raise
@@ -220,12 +232,9 @@ class Classifier:
                 c.in_channels * c.out_channels * math.prod(c.kernel_size) // c.groups
                 for c in convolutions
             )
-            self.channels_last = self._kernel_entries > 0
-        if any(isinstance(module, _BatchNorm) and module.running_mean is None for module in new):
-            self.notes[
-                "The model has a batch norm without running statistics, so a verdict holds only "
-                "within its own batch; give it statistics, or set batch_size=1."
-            ] = None
+            # In half precision, another order of summing moves the logits by whole steps.
+            half = self.dtype in (torch.float16, torch.bfloat16)
+            self.channels_last = self._kernel_entries > 0 and not half
         if any(new.values()):
             set_mode(root, False)
 

@@ -25,7 +25,7 @@ class Norm(ABC):
     def size(self, delta: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def shrink(self, delta: Tensor, radius: float) -> Tensor:
+    def shrink(self, delta: Tensor, radius: float | Tensor) -> Tensor:
         """The nearest perturbation whose size is at most `radius`."""
 
     @abstractmethod
@@ -58,8 +58,8 @@ class L2(SmoothNorm):
     def size(self, delta: Tensor) -> Tensor:
         return torch.linalg.vector_norm(delta, dim=-1)
 
-    def shrink(self, delta: Tensor, radius: float) -> Tensor:
-        return delta * (radius / self.size(delta).clamp(min=TINY)).clamp(max=1)[..., None]
+    def shrink(self, delta: Tensor, radius: float | Tensor) -> Tensor:
+        return delta * (radius / self.size(delta)[..., None].clamp(min=TINY)).clamp(max=1)
 
     def schedule(
         self, slope: Tensor, room: Tensor, grid: bool, softness: Tensor | None
@@ -79,8 +79,8 @@ class Linf(SmoothNorm):
     def size(self, delta: Tensor) -> Tensor:
         return delta.abs().amax(-1)
 
-    def shrink(self, delta: Tensor, radius: float) -> Tensor:
-        return delta.clamp(-radius, radius)
+    def shrink(self, delta: Tensor, radius: float | Tensor) -> Tensor:
+        return delta.clamp(min=-radius).clamp_(max=radius)
 
     def schedule(
         self, slope: Tensor, room: Tensor, grid: bool, softness: Tensor | None
@@ -104,7 +104,7 @@ class L1(Norm):
     def size(self, delta: Tensor) -> Tensor:
         return delta.abs().sum(-1)
 
-    def shrink(self, delta: Tensor, radius: float) -> Tensor:
+    def shrink(self, delta: Tensor, radius: float | Tensor) -> Tensor:
         # Duchi et al. 2008: lower every magnitude by the least amount that meets the budget.
         ordered = delta.abs().sort(descending=True).values
         counts = torch.arange(1, delta.shape[-1] + 1, device=delta.device)
@@ -131,7 +131,7 @@ class L0(Norm):
     def size(self, delta: Tensor) -> Tensor:
         return delta.count_nonzero(-1).to(delta.dtype)
 
-    def shrink(self, delta: Tensor, radius: float) -> Tensor:
+    def shrink(self, delta: Tensor, radius: float | Tensor) -> Tensor:
         kept = delta.abs().topk(min(int(radius), delta.shape[-1])).indices
         return torch.zeros_like(delta).scatter_(-1, kept, delta.gather(-1, kept))
 

@@ -1,5 +1,6 @@
 """From whatever a model returns to its logits."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from yoao.core.bypass import name_of
+from yoao.core.norms import TINY
 from yoao.errors import InputError
 
 
@@ -17,6 +19,7 @@ class LastSquash(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.last: tuple[Tensor, Tensor] | None = None
+        self.softmax_inputs: list[Tensor] = []
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -24,6 +27,7 @@ class LastSquash(TorchFunctionMode):
         output = func(*args, **(kwargs or {}))
         if name_of(func) in ("softmax", "_softmax", "sigmoid") and args:
             self.last = args[0], output
+            self.softmax_inputs += [args[0]] * (name_of(func) != "sigmoid" and output.ndim < 4)
         return output
 
     def input_of(self, scores: Tensor) -> Tensor | None:
@@ -34,6 +38,15 @@ class LastSquash(TorchFunctionMode):
         # A softmax over the batch, not the classes, would not keep each row's order.
         ordered = after.gather(1, before.argmax(1, True))[:, 0] >= after.amax(1)
         return before if same.all() and (ordered | scores.isnan().any(1)).all() else None
+
+    def logarithms(self, probabilities: Tensor) -> Tensor:
+        """Where an average of softmaxes has underflowed, their inputs still hold its logarithm."""
+        logs, shape = probabilities.clamp(min=TINY).log(), probabilities.shape
+        members = [z.reshape(-1, *shape) for z in self.softmax_inputs if z.shape[-2:] == shape]
+        if not members:
+            return logs
+        summed = torch.cat(members).to(logs).log_softmax(2).logsumexp(0)
+        return logs.where(~(probabilities <= TINY), summed.clamp(max=math.log(TINY)))
 
 
 def are_probabilities(scores: Tensor) -> bool:
@@ -56,7 +69,7 @@ def contenders(logits: Tensor) -> Tensor:
 def find_scores(output: Any, count: int) -> Tensor:
     """The (count, classes) tensor in what the model returned; one column for a single score."""
     if isinstance(output, Tensor) and output.is_floating_point():
-        if output.shape[:-1] == (count,):
+        if output.shape[:-1] == (count,) and output.shape[-1]:
             return output
         parts = [output]
     elif isinstance(output, Mapping):

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from yoao.core.bypass import Bypass, with_gradient_of
 from yoao.core.classifier import Classifier, out_of_memory
+from yoao.core.front_end import StandIn, fit_stand_in
 from yoao.core.outputs import spread
 from yoao.core.smoothing import Smoothing
 from yoao.core.tuning import Recorder, TunedView, counting_saved_bytes, has_fast_bfloat16
@@ -25,11 +26,11 @@ Passes = tuple[Tensor, Tensor]
 WORTH_TUNING_BYTES = 100 << 20
 FEWEST_PASSES = 24  # Whatever the model, fewer cannot repay the four that setting up takes.
 HALF_ERROR = 0.02  # the most that bfloat16 may move the logits, as a share of their spread
+STAND_IN_ROWS = 4
 DRAWS = 8  # of a randomised model, for each answer or gradient of a search
-BYPASSES = "where cut", "always"
 BYPASS_NOTE = (
-    "The model rounds or detaches a value, which stops its gradient; that step was taken as the "
-    "identity in the backward pass (BPDA), and every verdict is the model's own."
+    "A step of the model has no gradient, so {} stood in for it in the backward pass (BPDA); "
+    "every verdict is the model's own."
 )
 
 
@@ -73,7 +74,8 @@ class Probe:
         # How far the view's logits may be from the model's own, as a share of their spread.
         self.doubt = 0.0
         self.substitute: Classifier | None = None  # gives the gradients in the model's place
-        self.bypass: str | None = None
+        self.bypass = False
+        self.stand_in: StandIn | None = None  # for the steps before the first layer
         self.softens_attention = False  # whenever ReLUs are smoothed
         self._may_smooth, self._alive = True, False
         self._fit_batch = batch_size is None
@@ -120,12 +122,32 @@ class Probe:
             return first
         return torch.cat([first[None], self.draws(x, rows, DRAWS - 1)]).mean(0)
 
+    def answer(self, x: Tensor, rows: Tensor) -> Tensor:
+        """The scores as the model returns them, for one batch."""
+        self.cost.forwards[rows] += 1
+        return self.classifier.answer(x.view(-1, *self.shape))
+
+    def pass_alone(self) -> None:
+        self.batch_size, self._fit_batch = 1, False
+
+    def learn_stand_in(self, x: Tensor) -> StandIn | None:
+        """For the steps before the first layer, from their response near some inputs."""
+        known, batch = self.classifier.stand_ins, x[:STAND_IN_ROWS].detach().view(-1, *self.shape)
+        if self.shape not in known:
+            known[self.shape] = fit_stand_in(self.classifier, batch)
+        return known[self.shape]
+
     def draws(self, x: Tensor, rows: Tensor, count: int) -> Tensor:
         """The answers of `count` passes: (count, rows, classes)."""
         return torch.stack([self._draw(x, rows) for _ in range(count)])
 
     def differentiate(
-        self, x: Tensor, rows: Tensor, objective: Objective, smoothing: float = 0.0
+        self,
+        x: Tensor,
+        rows: Tensor,
+        objective: Objective,
+        smoothing: float = 0.0,
+        draws: int = DRAWS,
     ) -> tuple[Tensor, Tensor]:
         """The logits, and the objective's gradients: (rows, entries) or (rows, k, entries)."""
 
@@ -147,9 +169,9 @@ class Probe:
             self.cost.backwards[rows] += gradients.shape[1] if gradients.ndim == 3 else 1
             return logits, gradients
 
-        logits, gradients = self._by_any_means(draw, smoothing)
+        logits, gradients = self._by_any_means(draw, x, smoothing)
         # Expectation over transformation (Athalye et al. 2018), as a running mean.
-        for drawn in range(2, DRAWS + 1) if self.classifier.randomised else ():
+        for drawn in range(2, draws + 1) if self.classifier.randomised else ():
             more_logits, more_gradients = draw()
             logits, gradients = (
                 logits.lerp(more_logits, 1 / drawn),
@@ -162,28 +184,37 @@ class Probe:
             gradients.nan_to_num_(0, 0, 0)
         return logits, gradients
 
-    def _by_any_means(self, draw: Callable[[], Passes], smoothing: float) -> Passes:
-        """Until some gradient has come through, a dead or missing one brings in a `Bypass`."""
-        failure: Exception | None = None
+    def _by_any_means(self, draw: Callable[[], Passes], x: Tensor, smoothing: float) -> Passes:
+        """Until some gradient has come through, a dead or missing one brings in BPDA."""
+        if self._alive:
+            return self._even_without_the_view(draw, smoothing)
+        failures: list[Exception] = []
         passes = None
-        for bypass in (self.bypass,) if self._alive else (None, *BYPASSES):
-            self.bypass = bypass
+        for way_back in self._ways_back(x):
+            self.bypass, self.stand_in = way_back
             try:
                 passes = self._even_without_the_view(draw, smoothing)
             except (InputError, RuntimeError) as error:
-                # A model that fails only on inputs that need a gradient has none.
-                failure = error if isinstance(error, NoGradientError) else failure or error
+                failures.append(error)
                 continue
-            if self._alive or passes[1].any():
+            if passes[1].any():
                 self._alive = True
                 if self.bypass:
-                    self.classifier.notes[BYPASS_NOTE] = None
+                    used = "a linear map fitted to it" if self.stand_in else "the identity"
+                    self.classifier.notes[BYPASS_NOTE.format(used)] = None
                 return passes
-        self.bypass = self.bypass if self._alive else None
+        self.bypass, self.stand_in = False, None
         if passes is None:
-            assert failure
-            raise failure
+            # A model that fails only on inputs that need a gradient has none.
+            raise next((e for e in failures if isinstance(e, NoGradientError)), failures[0])
         return passes
+
+    def _ways_back(self, x: Tensor) -> Iterator[tuple[bool, StandIn | None]]:
+        yield False, None
+        if not self.substitute:
+            yield True, None
+            if stand_in := self.learn_stand_in(x):
+                yield True, stand_in
 
     def _even_without_the_view(self, draw: Callable[[], Passes], smoothing: float) -> Passes:
         try:
@@ -234,7 +265,9 @@ class Probe:
                 stand_in = self.substitute(x.view(-1, *self.shape).to(self.substitute.device))
                 return with_gradient_of(self._call(x.detach()), stand_in.to(x.device))
             if self.bypass:
-                stack.enter_context(Bypass(x.view(-1, *self.shape), self.bypass == "always"))
+                stack.enter_context(Bypass())
+            if self.stand_in:
+                stack.enter_context(self.stand_in.joining(x.view(-1, *self.shape)))
             if self.view is None:
                 return self._call(x)
             try:
@@ -302,6 +335,6 @@ def input_gradient(value: Tensor, inputs: Tensor, keep: bool) -> Tensor:
         if out_of_memory(error):
             raise
         raise NoGradientError(
-            f"The model gives no gradient for its input ({brief(error)}); remove any detach, "
-            "no_grad or NumPy step from it, give a differentiable `substitute`, or use evaluate."
+            f"The model gives no gradient for its input ({brief(error)}); write its layers "
+            "in torch, give a differentiable `substitute`, or use evaluate."
         ) from error

@@ -68,6 +68,13 @@ class Problem:
         """The same problem on fewer rows, given as increasing indices."""
         if len(rows) == len(self):
             return self
+        return self._taken(rows)
+
+    def repeated(self, times: int) -> "Problem":
+        """All the rows, and all again, for trying several points of each in one forward pass."""
+        return self._taken(self.all_rows().repeat(times))
+
+    def _taken(self, rows: Tensor) -> "Problem":
         opening = None if self.opening is None else self.opening[rows]
         parts = self.goal[rows], self.threat[rows], self.clean[rows], opening, self.rows[rows]
         return Problem(self.probe, *parts, self.verdicts)
@@ -83,6 +90,10 @@ class Problem:
         """For a trial under another threat, whose successes are not the caller's."""
         verdicts = Verdicts.none(self.verdicts.points, self.verdicts.logits)
         return replace(self, threat=threat, verdicts=verdicts)
+
+    def unlimited(self) -> "Problem":
+        """Without a budget, for a trial whose successes are not the caller's."""
+        return self.aside(replace(self.threat, eps=None, radii=None))
 
     def confirms(self, points: Tensor) -> Tensor:
         """Whether the model errs on the points, however narrowly."""

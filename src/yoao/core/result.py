@@ -1,8 +1,7 @@
 """What an attack found."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from itertools import chain
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -27,6 +26,9 @@ class Result:
     steps: Tensor
     forwards: Tensor
     backwards: Tensor
+    norm: str
+    eps: float | None
+    levels: int | None  # of the grid, if every example lies on one
 
     def __len__(self) -> int:
         return len(self.status)
@@ -35,16 +37,30 @@ class Result:
         counts = (f"{status}={self.status.count(status)}" for status in sorted(set(self.status)))
         return f"Result({', '.join(counts)})"
 
+    def per_input(self) -> dict[str, Tensor]:
+        return {name: v for name, v in vars(self).items() if isinstance(v, Tensor)}
+
     def to(self, device: torch.device) -> "Result":
-        tensors = {name: v.to(device) for name, v in vars(self).items() if isinstance(v, Tensor)}
-        return Result(status=self.status, **tensors)
+        moved: dict[str, Any] = {name: v.to(device) for name, v in self.per_input().items()}
+        return replace(self, **moved)
+
+    def where(self, condition: Tensor, other: "Result") -> "Result":
+        """With the entries of `other` where `condition` holds."""
+        both, rows = Result.joined([self, other]), torch.arange(len(self), device=condition.device)
+        rows = rows + len(self) * condition
+        chosen: dict[str, Any] = {name: v[rows] for name, v in both.per_input().items()}
+        return replace(both, status=[both.status[row] for row in rows.tolist()], **chosen)
 
     @classmethod
     def joined(cls, results: Sequence["Result"]) -> "Result":
-        def join(name: str) -> Any:
-            parts = [getattr(result, name) for result in results]
-            return list(chain(*parts)) if name == "status" else torch.cat(parts)
-
         if len(results) == 1:
             return results[0]
-        return cls(**{field.name: join(field.name) for field in fields(cls)})
+        first, grids = results[0], {result.levels for result in results}
+        whole: dict[str, Any] = {
+            name: torch.cat([getattr(result, name) for result in results])
+            for name in first.per_input()
+        }
+        status = [status for result in results for status in result.status]
+        return replace(
+            first, status=status, levels=first.levels if len(grids) == 1 else None, **whole
+        )

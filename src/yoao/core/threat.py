@@ -33,10 +33,18 @@ class Threat:
     limit: Tensor | None = None  # for each row, the furthest that a ray may move any entry
     # Inputs such as k·(1/255) miss k/255 by a rounding error, which must not count as a change.
     nearly_on_grid: bool = False
+    radii: Tensor | None = None  # a budget for each row, in place of `eps`, which is their largest
 
     def __getitem__(self, rows: Tensor) -> "Threat":
-        mask, limit = (None if v is None else v[rows] for v in (self.mask, self.limit))
-        return replace(self, x=self.x[rows], mask=mask, limit=limit)
+        per_row = self.mask, self.limit, self.radii
+        mask, limit, radii = (None if values is None else values[rows] for values in per_row)
+        return replace(self, x=self.x[rows], mask=mask, limit=limit, radii=radii)
+
+    @property
+    def radius(self) -> float | Tensor:
+        """The budget, in a form that broadcasts against points."""
+        assert self.eps is not None
+        return self.eps if self.radii is None else self.radii[:, None]
 
     @property
     def span(self) -> float:
@@ -90,7 +98,7 @@ class Threat:
             return points
         over = where(~self._within_budget(points))
         if len(over):
-            points = points.index_copy(0, over, self[over]._shrink(points[over], self.eps))
+            points = points.index_copy(0, over, self[over]._shrink(points[over]))
         return points
 
     def allows(self, points: Tensor) -> Tensor:
@@ -119,21 +127,20 @@ class Threat:
 
     @cached_property
     def _box(self) -> tuple[Tensor, Tensor]:
-        assert self.eps is not None
-        return self.x - self.eps, self.x + self.eps
+        return self.x - self.radius, self.x + self.radius
 
     @cached_property
     def _reach(self) -> Tensor:
         """The budget, and the rounding from adding a perturbation to x and taking x away again."""
-        assert self.eps is not None
-        return self.eps + torch.finfo(self.x.dtype).eps * (4 * self.eps + self.x.abs().amax(-1))
+        largest = self.x.abs().amax(-1, keepdim=True)
+        return (self.radius + torch.finfo(self.x.dtype).eps * (4 * self.radius + largest))[:, 0]
 
-    def _shrink(self, points: Tensor, eps: float) -> Tensor:
+    def _shrink(self, points: Tensor) -> Tensor:
         delta = points - self.x
         if isinstance(self.norm, Linf):  # Only rounding to the grid can have left the box.
             excess = delta.abs() > self._reach[:, None]
             return self._make_valid(points - delta.sign() * excess * self.level)
-        delta = self.norm.shrink(delta, eps)
+        delta = self.norm.shrink(delta, self.radius)
         # Rounding can undo the projection: find the largest share of it that still fits.
         fits = self._within_budget(points := self._make_valid(self.x + delta))
         if fits.all():

@@ -63,4 +63,7 @@ def verify(
         steps=pool.probe.cost.steps,
         forwards=pool.probe.cost.forwards,
         backwards=pool.probe.cost.backwards,
+        norm=pool.threat.norm.name,
+        eps=pool.threat.eps,
+        levels=pool.threat.levels,
     )

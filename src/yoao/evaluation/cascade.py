@@ -1,34 +1,40 @@
-"""The attacks at one budget, cheapest first. Each takes the survivors closest to breaking."""
+"""The attacks at one budget, cheapest first. Each goes down the ranking while that pays."""
 
 import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from yoao.attacks.apgd import project
-from yoao.attacks.deepfool import strongest_rivals
 from yoao.attacks.tight import tight
-from yoao.core.goals import Goal, without
-from yoao.core.norms import TINY, Linf
+from yoao.core.goals import Goal, logit, without
+from yoao.core.norms import L1, TINY, Linf
 from yoao.core.outputs import spread
 from yoao.core.problem import Problem
 from yoao.core.rows import where
-from yoao.evaluation.checks import RULES
-from yoao.evaluation.search import Closest, climb, full_step, judged, noise, search_randomly
+from yoao.evaluation.black_box import by_differences, class_slopes, search_randomly
+from yoao.evaluation.ranking import Patience, go_down
+from yoao.evaluation.search import Closest, climb, full_step, gap_or_margin, judged, noise
 from yoao.findings import Findings
 
-RIVALS = 9
-FEWEST = 8  # survivors that a stage takes, whatever its share
-# A short random search has beaten the gradient attacks on a row if it takes this share more off its
-# margin. Where gradients are sound, it takes off nothing.
-MASKED_GAIN = 1e-4
+# Chosen on CIFAR-10 and MNIST test images from the 2,000th on. The dearer a try, the fewer.
+FIRST_STEPS, RIVAL_STEPS, STEPS, QUERIES = 4, 2, 16, 100
+BRIEF = Patience(run=32, odds=0.01, sample=8)
+USUAL = Patience(run=12, odds=0.02, sample=6)
+DEAR = Patience(run=8, odds=0.02)
+QUERYING = Patience(run=16, odds=0.02, sample=4)
+# Exact gradients are best in a small ball, and smoothed ones where the entries may move far.
+SMOOTHING = 1.5
+# A search is run again, each time so much longer, while it yields so many breaks.
+TURNS, GROWTH, WORTHWHILE = 5, 1.6, 0.2
 
-Search = Callable[[Problem, Tensor], Closest]  # given some rows' problem, and the rows
+# Given some rows' problem, those rows, a rival for each, and a factor on its length.
+Search = Callable[[Problem, Tensor, Tensor, float], Closest]
 
 
 class Cascade:
@@ -40,125 +46,160 @@ class Cascade:
         self.best = Closest.at_inputs(problem)
         self.stage = [""] * len(problem)
         self.broken = torch.zeros_like(problem.rows, dtype=torch.bool)
+        self.source = ""  # of the gradients, if they are not the model's own
 
-    def run(self, gradients: bool, suspect: bool) -> None:
-        """`suspect` says that a check has found the gradients misleading."""
-        if gradients:
-            self.with_gradients()
-            suspect |= self.probe_for_masking()
-        if gradients and suspect:
-            self.attack("averaged gradients", 0.1, partial(self.from_noise, 60, 1.0, 0.3))
-        if not gradients:
-            self.attack("random search", 1, partial(self.randomly, 1000, 0.6))
-        if suspect or not gradients or self.more > 1:
-            self.attack("random search", 0.25, partial(self.randomly, 200, 0.15))
-            self.attack("long random search", 0.06, partial(self.randomly, 500, 0.3))
-            self.attack("long random search", 0.02, partial(self.randomly, 1000, 0.15))
+    def first_steps(self) -> None:
+        self.attack_rows("first steps", where(~self.broken), self.soft_margin)
 
-    def with_gradients(self) -> None:
-        self.attack("one step", 1, self.one_step)
-        self.attack("soft margin", 1, self.soft_margin)
-        # Where each entry may move far, gradients near the input can miss what lies further out.
-        self.attack("tight", 0.15 if isinstance(self.problem.threat.norm, Linf) else 1, self.tight)
-        if self.more > 1:
-            self.attack("tight", 0.1, partial(self.tight, steps=self.steps(60)))
-        self.attack("each rival", 0.4, self.each_rival)
-        self.attack("best rival", 0.15, partial(self.from_noise, 30, 1.0, 0))
-        self.attack("best rival", 0.15, self.from_best)
-        for smoothing in 2.0, 0.0:
-            self.attack("restarts", 0.04, partial(self.from_noise, 80, smoothing, 0))
+    def with_gradients(self) -> Tensor:
+        """The stages after the first steps. Says which rows fell in the very last turn."""
+        with accounted("each rival", self.problem, self.findings):
+            expected = self.expected_leads()
+        self.attack("each rival", BRIEF, self.from_input, expected)
+        norm = self.problem.threat.norm
+        if not isinstance(norm, Linf) and not self.randomised:
+            # Where each entry may move far, gradients near the input can miss what lies further.
+            self.attack("tight", BRIEF if isinstance(norm, L1) else USUAL, self.tight)
+        exact, smoothed = partial(self.from_noise, 0, 0), partial(self.from_noise, SMOOTHING, 0)
+        self.attack("exact gradients", USUAL, exact, self.best.leads)
+        self.attack("smoothed gradients", USUAL, smoothed, self.best.leads)
+        return self.persist(
+            {"polish": self.from_best, "restarts": exact, "smoothed restarts": smoothed}, DEAR
+        )
 
-    def probe_for_masking(self) -> bool:
-        if self.problem.probe.classifier.randomised or not len(rows := self.closest(0.04)):
-            return False  # Noise alone would look like a gain.
-        if self.problem.probe.view:  # whose margins are not quite the model's
-            self.best[rows] = judged(self.problem[rows], self.best.point[rows])
-        before = self.best.margin.clone()
-        self.attack_rows("masking probe", rows, partial(self.randomly, 40, 0.15))
-        taken_off = self.problem.goal.margin(self.problem.clean) - before
-        gain = before - self.best.margin
-        beaten = (gain > MASKED_GAIN * taken_off)[rows]
-        self.findings.record("masked", self.problem.rows[rows], beaten)
-        return bool(beaten.float().mean() > RULES["masked"].tolerated)
+    def with_averaged_gradients(self) -> None:
+        self.attack("averaged gradients", DEAR, partial(self.from_noise, 1, 0.3), length=4)
 
-    def attack(self, name: str, share: float, search: Search) -> Tensor:
-        return self.attack_rows(name, self.closest(share), search)
+    def with_estimated_gradients(self) -> None:
+        self.attack("estimated gradients", QUERYING, self.by_differences)
 
-    def attack_rows(self, name: str, rows: Tensor, search: Search) -> Tensor:
-        """Runs a search on some survivors, and says which of them it broke."""
+    def without_gradients(self, from_scratch: bool) -> Tensor:
+        """Says which rows fell in the very last turn."""
+        if from_scratch:
+            self.attack("random search", QUERYING, partial(self.randomly, 0.6), length=10)
+        narrow, wide = partial(self.randomly, 0.15), partial(self.randomly, 0.4)
+        return self.persist({"random search": narrow, "wide random search": wide}, QUERYING)
+
+    def persist(self, searches: dict[str, Search], patience: Patience) -> Tensor:
+        """Takes the searches in turns. Says which rows fell in the last that is allowed."""
+        for turn in range(1, TURNS + 1):
+            before, worthwhile = self.broken.clone(), min(WORTHWHILE * turn**2 / self.more, 0.99)
+            searches = {
+                name: search
+                for name, search in searches.items()
+                if self.attack(name, patience, search, length=GROWTH**turn) > worthwhile
+            }
+        return self.broken & ~before
+
+    def attack(
+        self, name: str, patience: Patience, search: Search, expected: Tensor | None = None,
+        length: float = 1,
+    ) -> float:  # fmt: skip
+        """Says what it yields. Without `expected` leads, a row has only its nearest rival."""
+        each_rival = expected is not None
+        if expected is None:
+            leads = self.best.leads
+            expected = leads.where(F.one_hot(leads.argmin(1), leads.shape[1]).bool(), math.inf)
+
+        def attempt(rows: Tensor, rivals: Tensor) -> tuple[Tensor, Tensor]:
+            found = self.attack_rows(name, rows, search, rivals, length)
+            return logit(found.leads, rivals) if each_rival else found.leads.amin(1), self.broken[
+                rows
+            ]
+
+        expected = expected.where(~self.broken[:, None], math.inf)
+        return go_down(expected, attempt, patience.times(self.more))
+
+    def attack_rows(
+        self, name: str, rows: Tensor, search: Search, rivals: Tensor | None = None,
+        length: float = 1,
+    ) -> Closest:  # fmt: skip
+        """Runs a search on some survivors."""
         if not len(rows):
-            return rows.bool()
+            return self.best[rows]
+        name = self.source or name
+        rivals = self.best.leads[rows].argmin(1) if rivals is None else rivals
         with accounted(name, self.problem, self.findings):
-            self.best.offer(rows, search(self.problem[rows], rows))
-            self.confirm(rows)
+            found = search(self.problem[rows], rows, rivals, length * self.more)
+            self.best.offer(rows, found)
+            self.confirm(rows[found.lead <= self.best.lead[rows]])
         for row in rows[self.broken[rows]].tolist():
             self.stage[row] = name
         self.findings.add(f"broke/{name}", int(self.broken[rows].sum()))
-        return self.broken[rows]
+        return found
 
     def confirm(self, rows: Tensor) -> None:
         """A search may use a faster view of the model. Only the model itself breaks a row."""
-        problem = self.problem
-        margin = Goal(problem.goal.labels).margin(self.best.logits)
-        if len(rows := rows[(margin < problem.probe.doubt * spread(problem.clean))[rows]]):
-            self.broken[rows] = problem[rows].confirms(self.best.point[rows])
-            if problem.probe.view:
-                claimed = problem[rows].surely_reached(self.best.logits[rows])
-                self.findings.record("unfaithful", problem.rows[rows], claimed & ~self.broken[rows])
+        margin = Goal(self.problem.goal.labels[rows]).margin(self.best.logits[rows])
+        doubt = self.problem.probe.doubt * spread(self.problem.clean[rows])
+        if len(rows := rows[margin < doubt]):
+            problem, points = self.problem[rows], self.best.point[rows]
+            real = Closest.at(problem, points, problem.recall(points))
+            self.best.lead[rows], self.best.logits[rows] = real.lead, real.logits
+            self.broken[rows] = Goal(problem.goal.labels).reached(real.logits)
 
-    def closest(self, share: float, fewest: int = FEWEST) -> Tensor:
-        """That share of the survivors, those with the least margin left."""
+    @property
+    def randomised(self) -> bool:
+        return self.problem.probe.classifier.randomised
+
+    def closest(self, count: int) -> Tensor:
+        """The survivors with the least lead left."""
         survivors = where(~self.broken)
-        count = math.ceil(self.more * max(share * len(survivors), fewest))
-        if share < 1 and count < len(survivors):
-            lead = self.best.margin / spread(self.problem.clean).clamp(min=TINY)
-            survivors = survivors[lead[survivors].topk(count, largest=False).indices].sort().values
-        return survivors
+        return survivors[self.best.lead[survivors].argsort(stable=True)[:count]].sort().values
 
-    def steps(self, usual: int) -> int:
-        return math.ceil(usual * self.more)
+    def expected_leads(self) -> Tensor:
+        """Each rival's gap is taken to fall as the strongest one's did, scaled by their slopes."""
+        problem, leads, labels = self.problem, self.best.leads, self.problem.goal.labels
+        gaps = logit(problem.clean, labels)[:, None] - problem.clean
+        rates = class_slopes(problem) / gaps.clamp(min=TINY)
+        strongest = without(self.best.logits, labels).argmax(1)
+        taken = (1 - logit(leads, strongest)).clamp(min=0) / logit(rates, strongest)
+        return (1 - taken[:, None] * rates).fmin(leads).where(leads.isfinite(), math.inf)
 
-    def one_step(self, problem: Problem, rows: Tensor) -> Closest:
-        problem.count_step()
+    def soft_margin(self, problem: Problem, rows: Tensor, _: Tensor, length: float) -> Closest:
         assert problem.opening is not None
-        return judged(problem, full_step(problem, problem.opening))
+        start = problem.x if self.source else full_step(problem, problem.opening)
+        return climb(problem, start, math.ceil(FIRST_STEPS * length))
 
-    def soft_margin(self, problem: Problem, rows: Tensor) -> Closest:
-        return climb(problem, problem.x, self.steps(12))
-
-    def tight(self, problem: Problem, rows: Tensor, steps: int | None = None) -> Closest:
-        """The nearest boundary at any distance, brought back into the budget."""
-        free = problem.aside(replace(problem.threat, eps=None))
-        return judged(problem, project(problem.threat, tight(free, steps=steps)))
-
-    def from_best(self, problem: Problem, rows: Tensor) -> Closest:
-        rival = self.nearest_rival(problem, rows)
-        return climb(
-            problem, self.best.point[rows], self.steps(30), rival=rival, smoothing=0.3, stride=0.3
-        )
-
-    def nearest_rival(self, problem: Problem, rows: Tensor) -> Tensor:
-        return without(self.best.logits[rows], problem.goal.labels).argmax(1)
-
-    def each_rival(self, problem: Problem, rows: Tensor) -> Closest:
-        best, left = Closest.none(problem), problem.all_rows()
-        for rival in strongest_rivals(problem, self.steps(RIVALS)).unbind(1):
-            live = problem[left]
-            best.offer(left, climb(live, live.x, self.steps(4), rival=rival[left]))
-            if not len(left := where(best.margin >= 0)):
-                break
-        return best
+    def from_input(self, problem: Problem, rows: Tensor, rivals: Tensor, length: float) -> Closest:
+        """Its first step is exact on a linear model."""
+        problem.count_step()
+        gap = gap_or_margin(problem, rivals, 0)
+        gradient = problem.probe.differentiate(problem.x, problem.rows, gap, smoothing=0.5)[1]
+        start, steps = full_step(problem, gradient), math.ceil(RIVAL_STEPS * length)
+        return climb(problem, start, steps, rival=rivals, smoothing=0.5)
 
     def from_noise(
-        self, steps: int, smoothing: float, jitter: float, problem: Problem, rows: Tensor
-    ) -> Closest:
-        rival, start = self.nearest_rival(problem, rows), problem.x + noise(problem) / 2
-        return climb(
-            problem, start, self.steps(steps), rival=rival, smoothing=smoothing, jitter=jitter
-        )
+        self, smoothing: float, jitter: float, problem: Problem, rows: Tensor, rivals: Tensor,
+        length: float,
+    ) -> Closest:  # fmt: skip
+        start, steps = problem.x + noise(problem) / 2, math.ceil(STEPS * length)
+        return climb(problem, start, steps, rival=rivals, smoothing=smoothing, jitter=jitter)
 
-    def randomly(self, queries: int, widest: float, problem: Problem, rows: Tensor) -> Closest:
-        return search_randomly(problem, self.best[rows], self.steps(queries), widest)
+    def from_best(self, problem: Problem, rows: Tensor, rivals: Tensor, length: float) -> Closest:
+        start, steps = self.best.point[rows], math.ceil(STEPS * length)
+        return climb(problem, start, steps, rival=rivals, smoothing=0.2, stride=0.3)
+
+    def tight(self, problem: Problem, rows: Tensor, _: Tensor, length: float) -> Closest:
+        """The nearest boundary at any distance, brought back into the budget."""
+        steps = None if length <= 1 else math.ceil(30 * length)
+        points = tight(problem.unlimited(), steps=steps)
+        found = judged(problem, project(problem.threat, points))
+        # Its distance says more than the point that is left of it.
+        beyond = judged(problem.unlimited(), points)
+        lead = 1 - problem.threat.radius / problem.threat.distance(points)[:, None]
+        found.leads = found.leads.where(~(beyond.leads < 0), found.leads.minimum(lead.clamp(min=0)))
+        return found
+
+    def by_differences(self, problem: Problem, rows: Tensor, _: Tensor, length: float) -> Closest:
+        return by_differences(problem, self.best[rows], math.ceil(3 * length))
+
+    def randomly(
+        self, widest: float, problem: Problem, rows: Tensor, _: Tensor, length: float
+    ) -> Closest:
+        # The best point's lead may be the tuned view's, which is not quite the model's.
+        start = judged(problem, self.best.point[rows])
+        return search_randomly(problem, start, math.ceil(QUERIES * length), widest)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Takes each pool through the budgets, and keeps the worst case of each input."""
+"""Takes each block of inputs through the budgets, and keeps the worst case of each input."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from yoao.attacks.once import once
 from yoao.attacks.tight import tight
 from yoao.core.classifier import Model
 from yoao.core.probe import Probe
@@ -21,14 +20,18 @@ from yoao.core.verify import verify
 from yoao.errors import InputError
 from yoao.evaluation import probes
 from yoao.evaluation.cascade import Cascade, accounted
-from yoao.evaluation.checks import RULES
 from yoao.evaluation.plan import Plan
-from yoao.evaluation.search import Closest, climb, full_step, judged
+from yoao.evaluation.search import Closest, climb, full_step, judged, shortened
+from yoao.evaluation.siege import Siege
 from yoao.findings import Findings
 from yoao.posing import make_threat
 from yoao.runner import SET_UP_ROWS, Outcome, Runner, attackable
 
-CURVE_SAMPLE = 64  # the inputs on which the cascade checks `tight`'s curve
+# The inputs that are ranked together. No device or batch size changes their number.
+BLOCK_ROWS, BLOCK_ENTRIES = 512, 2**25
+# The curve is settled where the cascade fails within this share of an input's distance.
+CURVE_SHARE, CURVE_ROUNDS = 0.95, 8
+WEAKEST = 12  # of a block's examples are shortened, for the report to show
 
 
 @dataclass
@@ -44,23 +47,40 @@ class Breaks:
         for row, stage in zip(rows.tolist(), stages, strict=True):
             self.stage[row] = stage
 
+    def take_from(self, cascade: Cascade, rows: Tensor, budget: float) -> Tensor:
+        """`rows` are those that the cascade had. Gives those that it broke."""
+        unbroken = where(~cascade.broken & self.budget[rows].isinf())
+        self.points[rows[unbroken]] = cascade.best.point[unbroken]
+        broken = where(cascade.broken)
+        stages = [cascade.stage[row] for row in broken.tolist()]
+        self.take(rows[broken], cascade.best.point[broken], budget, stages)
+        return rows[broken]
+
 
 class Evaluator(Runner):
+    repeats, usual_accuracy = 3, 1.0
+
     def __init__(self, model: Model, data: Any, labels: Any, plan: Plan) -> None:
         super().__init__(model, data, labels, plan.settings)
         self.plan, self.of_model = plan, Findings()
 
     @property
     def has_gradients(self) -> bool:
-        return not self.of_model["failed/no gradient"] or self.substitute is not None
+        return not self.of_model["failed/no gradient"]
+
+    def pool_size(self, entries: int) -> int:
+        size = min(2 ** int(math.log2(max(BLOCK_ENTRIES // entries, 1))), BLOCK_ROWS)
+        return self.fixed_pool_size or size
 
     def set_up(self, probe: Probe, head: Threat) -> None:
+        self.plan.check_shape(probe.shape)
         probe.substitute = None
         super().set_up(probe, head)
         self.of_model = probes.examine_model(probe, head.x[:SET_UP_ROWS].nan_to_num(0, 0, 0))
-        if self.of_model["failed/no gradient"] and self.substitute:
+        if self.substitute and (not self.has_gradients or self.of_model["failed/inexact"]):
             probe.substitute, probe.view, probe.doubt = self.substitute, None, 0.0
-            self.of_model.counts["failed/no gradient"] = 0
+            probe.bypass, probe.stand_in = False, None
+            self.of_model.counts |= {"failed/no gradient": 0, "failed/inexact": 0}
             self.classifier.notes["The model has no gradient, so the substitute's was used."] = None
         if not self.has_gradients and not self.plan.budgets:
             raise InputError(
@@ -76,24 +96,20 @@ class Evaluator(Runner):
         attacked = attackable(pool)
         problem = pool[attacked]
         found = Findings(start=samples.start)
+        found.add("ranked by distance", len(samples))
         nowhere = torch.full_like(problem.x[:, 0], math.inf, dtype=torch.float64)
         breaks = Breaks(problem.x.clone(), nowhere, [""] * len(problem))
-        if len(problem) and self.plan.budgets:
-            self._within_budgets(problem, breaks, found)
-        elif len(problem):
-            self._without_budget(problem, breaks, found)
-
-        claimed = breaks.budget.isfinite()
+        if len(problem):
+            search = self._within_budgets if self.plan.budgets else self._without_budget
+            search(problem, breaks, found)
+        if len(problem) and self.has_gradients:
+            probes.examine_gradients(problem, found)
         with accounted("fresh verdicts", pool, found):
-            pool.verdicts.points.fill_(math.nan)
-            result = verify(pool, attacked, breaks.points, claimed)
-        found.record("invalid", attacked[claimed], ~result.success[attacked[claimed]])
-        breaks.budget[~result.success[attacked]] = math.inf
-        if self.classifier.randomised:
-            with accounted("checks", pool, found):
-                probes.examine_draws(pool, pool.x.index_copy(0, attacked, breaks.points), found)
+            result = self._verified(pool, attacked, breaks, found)
         with accounted("8-bit files", pool, found):
             saved, holds = self._as_files(pool, attacked, breaks, result)
+        unchanged, result = saved is result, self.as_the_model_says(pool, result)
+        saved = result if unchanged else self.as_the_model_says(pool, saved)
 
         stages, budgets, files = ([""] * len(pool) for _ in range(3))
         for row, stage, eps in zip(
@@ -114,87 +130,74 @@ class Evaluator(Runner):
         as_png = holds.tolist() if holds is not None and self.plan.budgets else None
         return Outcome(samples, result, findings, columns, saved.to(samples.inputs.device), as_png)
 
+    def _verified(self, pool: Problem, attacked: Tensor, breaks: Breaks, found: Findings) -> Result:
+        claimed, randomised = breaks.budget.isfinite(), self.classifier.randomised
+        pool.verdicts.points.fill_(math.nan)
+        # One fresh vote decides on every best point of a randomised model, as luck picked the last.
+        result = verify(pool, attacked, breaks.points, claimed | randomised)
+        success = result.success[attacked]
+        if randomised:
+            lucky = where(success & ~claimed)
+            largest = max(self.plan.budgets, default=0)
+            breaks.take(lucky, breaks.points[lucky], largest, ["fresh verdicts"] * len(lucky))
+            found.add("broke/fresh verdicts", len(lucky))
+            probes.examine_draws(pool, result.adversarial.flatten(1), found)
+        else:  # One input on the very boundary says little.
+            lost = ~success[claimed]
+            found.record("invalid", attacked[claimed], lost & (lost.sum() > 1))
+        breaks.budget[~success] = math.inf
+        return result
+
     def _within_budgets(self, problem: Problem, breaks: Breaks, found: Findings) -> None:
         """From the largest budget down, so that each input outlasts one cascade at most."""
-        above, *others = sorted(self.plan.budgets, reverse=True)
-        self._besiege(problem, problem.all_rows(), above, breaks, found, examine=True)
-        for eps in others:
-            within = replace(problem.threat, eps=eps).allows(breaks.points)
-            broken = breaks.budget <= above
-            breaks.budget[broken & within] = eps
-            self._besiege(problem, where(broken & ~within), eps, breaks, found, examine=False)
-            above = eps
+        rows = problem.all_rows()
+        for eps in reversed(self.plan.budgets):
+            threat = replace(problem.threat, eps=eps)
+            within = threat.allows(breaks.points) & breaks.budget.isfinite()
+            breaks.budget[within] = eps
+            if len(rows := rows[~within[rows]]) and eps:
+                cascade = self._besiege(problem.within(threat)[rows], found, f"@{eps!r}")
+                breaks.take_from(cascade, rows, eps)
+            rows = where(breaks.budget == eps)
+        if len(rows := where(breaks.budget.isfinite())) and not self.classifier.randomised:
+            with accounted("weakest inputs", problem, found):
+                margins = problem.goal.margin(problem.clean)[rows]
+                rows = rows[margins.argsort()[:WEAKEST]].sort().values
+                breaks.points[rows] = shortened(problem[rows], breaks.points[rows], halvings=5)
+            for eps in reversed(self.plan.budgets):
+                within = replace(problem.threat[rows], eps=eps).allows(breaks.points[rows])
+                breaks.budget[rows[within]] = eps
 
     def _without_budget(self, problem: Problem, breaks: Breaks, found: Findings) -> None:
-        """`tight`, and on a sample the cascade at its median distance, which brings the checks."""
+        """`tight`, and then the cascade a little nearer, again for each input that it breaks."""
         steps = None if self.plan.effort == 1 else math.ceil(30 * self.plan.effort)
         with accounted("tight", problem, found):
             points = problem.threat.project(tight(problem, steps=steps))
             fooled = problem.confirms(points)
         breaks.take(where(fooled), points[fooled], 0, ["tight"] * int(fooled.sum()))
         found.add("broke/tight", int(fooled.sum()))
-        distance = problem.threat.distance(points).where(fooled, math.inf)
-        if fooled.any() and not found.start:
-            eps = float(distance[fooled].median())
-            rows = where(distance > eps)[:CURVE_SAMPLE]
-            self._besiege(problem, rows, eps, breaks, found, examine=True)
+        rows = problem.all_rows()
+        for attempt in range(CURVE_ROUNDS * bool(fooled.any())):
+            distances = problem.threat.distance(breaks.points)
+            radii = CURVE_SHARE * distances.where(breaks.budget.isfinite(), 2 * distances.max())
+            nearer = replace(problem.threat, eps=float(radii.max()), radii=radii)
+            cascade = self._besiege(problem.within(nearer)[rows], found, "@" * bool(attempt))
+            if not len(rows := breaks.take_from(cascade, rows, 0)):
+                break
+            with accounted("tight", problem, found):
+                breaks.points[rows] = shortened(problem[rows], breaks.points[rows], halvings=8)
         if problem.threat.mask is None:
             found.record("unbounded", problem.rows, breaks.budget.isinf())
 
-    def _besiege(
-        self,
-        whole: Problem,
-        rows: Tensor,
-        eps: float,
-        breaks: Breaks,
-        found: Findings,
-        examine: bool,
-    ) -> None:
-        if not len(rows) or not eps:
-            return
-        problem, probe = whole[rows].within(replace(whole.threat[rows], eps=eps)), whole.probe
-        # The costly checks take one sample, from the first pool.
-        sampled, gradients = examine and not found.start, self.has_gradients
-        if examine:
-            with accounted("checks", problem, found):
-                probes.examine_gradients(problem, found, gradients)
-        suspect = bool(probe.bypass or probe.substitute or probe.cost.bad_gradient.any())
-        suspect |= any(RULES[key].applies(key, found) for key in ("misleading", "unstable"))
+    def _besiege(self, problem: Problem, found: Findings, at: str) -> Cascade:
         cascade = Cascade(problem, self.plan.effort, found)
-        cascade.run(gradients, suspect)
-        if self.substitute and not probe.substitute:
-            survivors, probe.substitute = where(~cascade.broken), self.substitute
-            broke = cascade.attack("substitute", 1, cascade.soft_margin)
-            found.record("transfer", problem.rows[survivors], broke)
-            probe.substitute = None
-        if sampled:
-            probes.examine_survivors(cascade, gradients)
-        if examine:
-            probes.examine_search(cascade, gradients)
-        if gradients and not self.classifier.randomised:
-            self._shorten_first_steps(cascade, found)
-        unbroken = where(~cascade.broken & breaks.budget[rows].isinf())
-        breaks.points[rows[unbroken]] = cascade.best.point[unbroken]
-        broken = where(cascade.broken)
-        stages = [cascade.stage[row] for row in broken.tolist()]
-        breaks.take(rows[broken], cascade.best.point[broken], eps, stages)
-
-    @staticmethod
-    def _shorten_first_steps(cascade: Cascade, found: Findings) -> None:
-        """What one step broke is often much nearer than the budget. `once` finds how near."""
-        easy = [row for row, stage in enumerate(cascade.stage) if stage == "one step"]
-        if not easy:
-            return
-        problem = cascade.problem[rows := cascade.problem.all_rows()[easy]]
-        with accounted("one step", problem, found):
-            points = once(problem.within(replace(problem.threat, eps=None)), steps=1)
-            nearer = problem.threat.allows(points) & problem.goal.reached(problem.recall(points))
-        cascade.best.point[rows[nearer]] = points[nearer]
+        Siege(cascade, self.substitute, at).run(self.has_gradients)
+        return cascade
 
     def _as_files(
         self, pool: Problem, attacked: Tensor, breaks: Breaks, result: Result
     ) -> tuple[Result, Tensor | None]:
-        """Each example on the 8-bit grid where one there holds, and which those are."""
+        """Each example on the files' grid where one there holds, and which those are."""
         if self.settings.levels:
             stored = pool.threat.levels == self.settings.stored_levels
             return result, result.success if stored else None
@@ -219,12 +222,13 @@ class Evaluator(Runner):
 
 def on_the_grid(problem: Problem, examples: Tensor, gradients: bool) -> Closest:
     """Rounds each example. One that this undoes is stretched to the budget, then searched from."""
-    best = judged(problem, examples)
+    points = problem.threat.project(examples)
+    best = Closest.at(problem, points, problem.recall(points))
     if problem.threat.eps is None:
         return best
-    if len(left := where(best.margin >= 0)):
+    if len(left := where(best.lead >= 0)):
         live = problem[left]
         best.offer(left, judged(live, full_step(live, live.x - examples[left])))
-    if gradients and len(left := where(best.margin >= 0)):
+    if gradients and len(left := where(best.lead >= 0)):
         best.offer(left, climb(problem[left], examples[left], 12, smoothing=0.3))
     return best

@@ -5,9 +5,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from yoao.errors import InputError
+from yoao.evaluation.checks import accepted_names
 from yoao.settings import Settings, parse_length
 
 MOST_BUDGETS, MOST_EFFORT = 64, 1000
+ONE_FOR_ALL = (
+    "eps seems to hold a budget for each feature or channel, but one budget holds for all; scale "
+    "the inputs to a common unit, or if these are several budgets, write them as '0.1,0.2'."
+)
 
 
 @dataclass(frozen=True)
@@ -17,6 +22,8 @@ class Plan:
     effort: float
     expected_accuracy: float | None
     fail_under: float | None
+    accept: tuple[str, ...]  # the names of the doubts that may pass the gate
+    listed: int  # how many budgets came in a list, if several different ones did
 
     @classmethod
     def resolve(
@@ -26,12 +33,16 @@ class Plan:
         effort: float,
         expected_accuracy: float | None,
         fail_under: float | None,
+        accept: Iterable[str] = (),
         **others: Any,
     ) -> "Plan":
         if str(norm).lower() not in ("linf", "l2", "l1"):
             raise InputError(f"evaluate has no norm {norm!r}; choose from linf, l2, l1.")
         given: Any = () if eps is None else eps.split(",") if isinstance(eps, str) else eps
         given = given if isinstance(given, Iterable) and getattr(given, "ndim", True) else [given]
+        if getattr(given, "ndim", 1) > 1:
+            raise InputError(ONE_FOR_ALL)
+        given = list(given)
         budgets = tuple(sorted({parse_length("eps", value) for value in given}))
         if len(budgets) > MOST_BUDGETS:
             raise InputError(f"Give at most {MOST_BUDGETS} budgets, or none for the whole curve.")
@@ -50,4 +61,13 @@ class Plan:
         settings = Settings.resolve("tight", norm, max(budgets, default=None), None, {}, **others)
         method = replace(settings.method, gradients=40)
         settings = replace(settings, name="evaluate", method=method, options={})
-        return cls(settings, budgets, effort, expected_accuracy, fail_under)
+        listed = not isinstance(eps, str) and len(budgets) > 1
+        gate = expected_accuracy, fail_under, accepted_names(accept)
+        return cls(settings, budgets, effort, *gate, len(given) * listed)
+
+    def check_shape(self, shape: tuple[int, ...]) -> None:
+        """As many budgets as features, or as channels and nearly equal, are one for each."""
+        if self.listed == shape[0] and (
+            len(shape) == 1 or self.budgets[-1] < 1.2 * self.budgets[0]
+        ):
+            raise InputError(ONE_FOR_ALL)

@@ -1,7 +1,7 @@
-"""The cascade's two searches within a budget: with gradients, and without.
+"""The cascade's search with gradients, and how any search tells how near it came.
 
-Every loss is a margin in the row's own logits, so their scale and the number of classes do not
-matter. Each search returns the row's lowest margin and its point, never the last iterate.
+A rival class is as near as the share that is left of the label's lead over it. That does not change
+when the logits, or any one gap between them, are rescaled.
 """
 
 import math
@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from yoao.attacks.apgd import project
-from yoao.attacks.ascent import budget
 from yoao.core.goals import logit
 from yoao.core.norms import L2, TINY, Linf, unit
 from yoao.core.outputs import spread
@@ -23,45 +22,68 @@ from yoao.core.rows import Rows, where
 # The step sizes fall from the first to the second, in budgets. Larger ones cross the ball at once.
 STEP_SIZES = {"linf": (1.0, 0.02), "l2": (3.0, 0.2), "l1": (2.0, 0.05)}
 TEMPERATURE = 0.1  # of the soft margin at first, as a share of the spread of the logits
+MOMENTUM = 0.8  # where single gradients are noisy
+NOISY_STEPS = 4  # of one draw each, for every step on a model that is not randomised
+
+
+def leads_left(problem: Problem, logits: Tensor) -> Tensor:
+    """For each rival, the share of the label's lead at x that is left. Under 0 is a success."""
+    labels, guard = problem.goal.labels[:, None], problem.goal.guard
+    slack = 0 if guard is None else guard[:, None]
+    now, at_first = (z.gather(1, labels) - z + slack for z in (logits, problem.clean))
+    left = (now / at_first.clamp(min=TINY)).nan_to_num(math.inf, math.inf)
+    return left.scatter(1, labels, math.inf)
 
 
 @dataclass
 class Closest(Rows):
-    """For each row, the point with the lowest margin so far, and the logits there."""
+    """For each row, the point with the least lead left so far."""
 
     point: Tensor
-    margin: Tensor
-    logits: Tensor
+    lead: Tensor
+    logits: Tensor  # at the point
+    leads: Tensor  # for each rival, the least at any point
+
+    @property
+    def margin(self) -> Tensor:
+        return self.lead
+
+    @classmethod
+    def at(cls, problem: Problem, points: Tensor, logits: Tensor) -> "Closest":
+        leads = leads_left(problem, logits).where(logits.isfinite().all(1, keepdim=True), math.inf)
+        return cls(points, leads.amin(1), logits, leads)
 
     @classmethod
     def at_inputs(cls, problem: Problem) -> "Closest":
-        return cls(problem.x.clone(), problem.goal.margin(problem.clean), problem.clean.clone())
+        return cls.at(problem, problem.x.clone(), problem.clean.clone())
 
     @classmethod
     def none(cls, problem: Problem) -> "Closest":
-        return cls(problem.x.clone(), problem.clean[:, 0] + math.inf, problem.clean.clone())
+        return cls.at(problem, problem.x.clone(), problem.clean * math.nan)
 
-    def offer(self, rows: Tensor, other: "Closest") -> Tensor:
-        """Keeps those of `other` that are lower, and says which they were."""
-        lower = (other.margin < self.margin[rows]) & other.logits.isfinite().all(1)
-        self[rows[lower]] = other[where(lower)]
-        return lower
+    def offer(self, rows: Tensor, other: "Closest") -> None:
+        self.leads[rows] = self.leads[rows].minimum(other.leads)
+        if len(lower := where(other.lead < self.lead[rows])):
+            places = rows[lower]
+            self.point[places], self.logits[places] = other.point[lower], other.logits[lower]
+            self.lead[places] = other.lead[lower]
 
 
 def judged(problem: Problem, points: Tensor) -> Closest:
     """The caller's own model's answer to the nearest allowed points."""
-    logits = problem.judge(points := problem.threat.project(points))
-    return Closest(points, problem.goal.margin(logits), logits)
+    points = problem.threat.project(points)
+    return Closest.at(problem, points, problem.judge(points))
 
 
 def full_step(problem: Problem, gradient: Tensor) -> Tensor:
     """The allowed point that is lowest on the margin's linear model."""
-    eps, threat = budget(problem), problem.threat
+    threat = problem.threat
     if isinstance(threat.norm, Linf):
-        return problem.x - eps * gradient.sign()
+        return problem.x - threat.radius * gradient.sign()
     ray = Ray.up(-gradient, threat)
-    guess = eps / threat.norm.size(ray.speed).clamp(min=TINY)
-    return ray.at(ray.go(torch.full_like(guess, eps), guess))
+    radii = (threat.radius * torch.ones_like(gradient[:, :1]))[:, 0]
+    guess = radii / threat.norm.size(ray.speed).clamp(min=TINY)
+    return ray.at(ray.go(radii, guess, tolerance=1e-3))
 
 
 def climb(
@@ -78,24 +100,28 @@ def climb(
 
     The ReLUs' smoothing fades to nothing, so early steps see past flat or jagged regions. With
     `jitter`, gradients are taken that share of the budget away, and averaged. `stride` scales
-    the steps.
+    the steps. On a randomised model one draw says little, so only the last point is judged.
     """
     best, rows, u = Closest.none(problem), problem.all_rows(), project(problem.threat, start)
     first, last = STEP_SIZES[problem.threat.norm.name]
-    direction = torch.zeros_like(u)
+    noisy = problem.probe.classifier.randomised
+    steps, direction = steps * (NOISY_STEPS if noisy else 1), torch.zeros_like(u)
     for step in range(steps):
         done = step / max(steps - 1, 1)
-        point = problem.threat.project(u + jitter * noise(problem) if jitter else u)
+        point = u + jitter * noise(problem) if jitter else u
+        point = problem.threat.project(point) if jitter or problem.threat.levels else point
         problem.count_step()
         loss = gap_or_margin(problem, None if rival is None else rival[rows], 1.02 - done)
         logits, gradient = problem.probe.differentiate(
-            point, problem.rows, loss, smoothing * (1 - done)
+            point, problem.rows, loss, smoothing * (1 - done), draws=1
         )
-        best.offer(rows, Closest(point, problem.goal.margin(logits), logits))
         gradient = problem.threat.masked(gradient)
-        direction = 0.8 * direction + unit(gradient)[0] if jitter else gradient
+        direction = MOMENTUM * direction + unit(gradient)[0] if jitter or noisy else gradient
         size = last + (first - last) * (1 + math.cos(math.pi * done)) / 2
-        u = project(problem.threat, u + stride * size * descent(problem, u, direction))
+        u = project(problem.threat, descent(problem, u, direction, stride * size).add_(u))
+        if noisy:
+            continue
+        best.offer(rows, Closest.at(problem, point, logits))
         if not len(left := where(~problem.surely_reached(logits))):
             return best
         if len(left) < len(rows):
@@ -113,55 +139,35 @@ def gap_or_margin(
     return lambda z, part: problem.goal[part].margin(z, temperature[part])
 
 
-def descent(problem: Problem, u: Tensor, gradient: Tensor) -> Tensor:
-    """A step about as long as the budget."""
-    eps, threat = budget(problem), problem.threat
+def descent(problem: Problem, u: Tensor, gradient: Tensor, size: float) -> Tensor:
+    """A step about `size` budgets long."""
+    threat = problem.threat
     if isinstance(threat.norm, Linf):
-        return gradient.sign().mul_(-eps)
+        return gradient.sign().mul_(-size * threat.radius)
     if threat.bounds:  # An entry that is held at the edge of the range would use the step up.
         low, high = threat.bounds
         gradient = gradient * torch.where(gradient > 0, u > low, u < high)
     if isinstance(threat.norm, L2):
-        return -eps * unit(gradient)[0]
+        return -size * threat.radius * unit(gradient)[0]
     # In L1 the projection keeps the largest entries, so it is these that the length must suit.
-    reach = min(eps / 2, threat.span) if threat.bounds else eps
-    return -reach * gradient / gradient.abs().amax(1, keepdim=True).clamp(min=TINY)
+    reach = torch.as_tensor(threat.radius)
+    reach = (reach / 2).clamp(max=threat.span) if threat.bounds else reach
+    return -size * reach * gradient / gradient.abs().amax(1, keepdim=True).clamp(min=TINY)
 
 
 def noise(problem: Problem) -> Tensor:
-    """A random perturbation as large as the budget."""
-    draws = problem.normal(problem.x.shape[1])
+    """A random perturbation as large as the budget. Every device gets the same draws."""
+    draws = torch.randn(problem.x.shape).to(problem.x)
     draws = draws.sign() if isinstance(problem.threat.norm, Linf) else draws
-    return budget(problem) * draws / problem.threat.norm.size(draws)[:, None]
+    return problem.threat.radius * draws / problem.threat.norm.size(draws)[:, None]
 
 
-def search_randomly(problem: Problem, start: Closest, queries: int, widest: float) -> Closest:
-    """Push one random window up or down, and keep the change if it lowers the margin.
-
-    In Linf this is the Square Attack's move. It starts from the gradient attacks' best point, with
-    windows that shrink from the share `widest` of a side to one entry.
-    """
-    best, rows = start[problem.all_rows()], problem.all_rows()
-    for query in range(queries):
-        if not len(left := where(best.margin[rows] >= 0)):
-            break
-        rows, problem = rows[left], problem[left]
-        problem.count_step()
-        push = window_push(problem, widest * (1 - query / queries))
-        best.offer(rows, judged(problem, project(problem.threat, best.point[rows] + push)))
+def shortened(problem: Problem, examples: Tensor, halvings: int) -> Tensor:
+    """Each example, moved straight towards its input for as long as it fools the model."""
+    best, share = examples.clone(), torch.ones_like(examples[:, :1])
+    for halving in range(1, halvings + 1):
+        trial = judged(problem, problem.x.lerp(examples, share - 0.5**halving))
+        rows = where(trial.lead < 0)
+        best[rows] = trial.point[rows]
+        share[rows] -= 0.5**halving
     return best
-
-
-def window_push(problem: Problem, share: float) -> Tensor:
-    shape, norm = problem.probe.shape, problem.threat.norm
-    channels, *sides = shape if len(shape) > 2 else (1, *shape)
-    window = []
-    for length in sides:
-        side = max(round(share * length), 1)
-        start = int(torch.randint(length - side + 1, ()))
-        window.append(slice(start, start + side))
-    push = torch.zeros_like(problem.x).view(-1, channels, *sides)
-    push[:, :, *window] = (problem.uniform(channels, *[1] * len(sides)) - 0.5).sign()
-    push = problem.threat.masked(push.flatten(1))
-    length = budget(problem) * (2 if isinstance(norm, Linf) else 0.25)
-    return push * (length / norm.size(push).clamp(min=1))[:, None]

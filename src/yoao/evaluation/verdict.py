@@ -1,85 +1,108 @@
 """An evaluation's figures, from its rows and findings alone."""
 
+import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
+
+from torch import Tensor
 
 from yoao import intervals
 from yoao.core.result import Result
-from yoao.evaluation.checks import Check, clean_accuracy_check, measured_checks, sample_size_check
+from yoao.errors import InputError
+from yoao.evaluation.checks import (
+    Check,
+    clean_accuracy_check,
+    measured_checks,
+    one_answer_check,
+    sample_size_check,
+)
+from yoao.evaluation.plan import Plan
 from yoao.figures import budget_text, holds_at
 from yoao.findings import Findings
 
 Row = Mapping[str, str]
 
 
-def judge(
-    rows: Iterable[Row],
-    findings: Findings,
-    budgets: Sequence[float],
-    expected_accuracy: float | None,
-    fail_under: float | None,
-) -> dict[str, Any]:
+def judge(rows: Iterable[Row], findings: Findings, plan: Plan) -> dict[str, Any]:
     """What summary.json says of an evaluation. Without labels, "accuracy" is self-agreement."""
-    ids, closest = [], []
-    holding, files = Counter[float](), Counter[str]()
+    ids, closest, gated = [], [], plan.fail_under is not None
+    holding, files, answers = dict.fromkeys(plan.budgets, 0), Counter[str](), Counter[Any]()
     for row in rows:
         ids.append(row["id"])
-        holding.update(eps for eps in budgets if holds_at(row, eps))
+        for eps in plan.budgets:
+            holding[eps] += holds_at(row, eps)
         files[row["eight_bit"]] += 1
+        if row["clean_class"] and findings["labelled"]:
+            answers[row["label"], row["clean_class"]] += 1
         if row["status"] in ("fooled", "not_fooled"):
             closest.append(float(row["closest"]))
     clean, *clean_interval = intervals.of_share(len(closest), len(ids))
     table = [
         dict(zip(("eps", "robust_accuracy", "low", "high"), (eps, *estimate), strict=True))
-        for eps in budgets
+        for eps in plan.budgets
         for estimate in [intervals.of_share(holding[eps], len(ids))]
     ]
     robust = table[-1]["robust_accuracy"] if table else None
     interval: Any = (table[-1]["low"], table[-1]["high"]) if table else None
+    # A stored run may have been made, or begun, by the first release.
+    outdated = {
+        "tried/outdated": len(ids),
+        "failed/outdated": len(ids) - findings["ranked by distance"],
+    }
+    findings = replace(findings, counts=findings.counts | outdated)
     checks = [
-        clean_accuracy_check(findings, tuple(clean_interval), expected_accuracy),  # type: ignore[arg-type]
-        *measured_checks(findings, ids),
-        sample_size_check(interval, fail_under),
+        clean_accuracy_check(findings, tuple(clean_interval), plan.expected_accuracy, gated),  # type: ignore[arg-type]
+        one_answer_check(answers, gated),
+        *measured_checks(findings, ids, holding),
+        sample_size_check(interval, plan.fail_under),
     ]
-    void = [check.name for check in checks if check.triggered and check.weight == "void"]
-    passed = None if fail_under is None else not void and (robust or 0) >= fail_under
+    passed = not standing(checks, plan.accept) and (robust or 0) >= (plan.fail_under or 0)
     return {
-        "verdict": verdict(table, robust, len(ids), checks),
-        "reliable": not void,
-        "passed": passed,
-        "fail_under": fail_under,
+        "verdict": verdict(table, len(ids), checks, plan.accept),
+        "reliable": not standing(checks),
+        "passed": passed if gated else None,
+        "fail_under": plan.fail_under,
+        "accepted": list(plan.accept),
         "clean_accuracy": clean if findings["labelled"] else None,
         "clean_interval": clean_interval if findings["labelled"] else None,
         "robust_accuracy": robust,
         "robust_interval": interval,
         "budgets": table,
-        "median_distance": intervals.of_median(closest)[0],
+        # A search within a budget stops at the first example, however far that is.
+        "median_distance": None if table else intervals.of_median(closest)[0],
         "eight_bit": files["1"] if files["1"] or files["0"] else None,
         "checks": [asdict(check) for check in checks],
         "stages": stages(findings),
     }
 
 
-def verdict(
-    table: Sequence[Mapping[str, Any]], robust: float | None, count: int, checks: Sequence[Check]
-) -> str:
-    def named(weight: str) -> str:
-        return ", ".join(c.name.lower() for c in checks if c.triggered and c.weight == weight)
+def standing(checks: Iterable[Check], accepted: Sequence[str] = ()) -> list[Check]:
+    """Those that speak against the figure."""
+    against = (check for check in checks if check.triggered and check.weight != "handled")
+    return [check for check in against if check.name not in accepted]
 
-    if robust is None:
-        figure = f"The accuracy against distance was measured on {count} inputs"
-    else:
-        figure = (
-            f"{robust:.1%} of {count} inputs hold at a budget of {budget_text(table[-1]['eps'])}"
-        )
+
+def verdict(
+    table: Sequence[Mapping[str, Any]], count: int, checks: Sequence[Check], accepted: Sequence[str]
+) -> str:
+    def title(check: Check) -> str:
+        elsewhere = check.eps is not None and check.eps != table[-1]["eps"]
+        where = f" at {budget_text(check.eps or 0)}" * elsewhere
+        return f"{check.name.lower()}{where}{', accepted' * (check.name in accepted)}"
+
+    def named(weight: str) -> str:
+        return "; ".join(title(check) for check in standing(checks) if check.weight == weight)
+
     if void := named("void"):
-        failed = "attack" if "unbounded" in void else "evaluation"
+        failed = "attack" if void == "unbounded attack" else "evaluation"
         return f"The {failed} failed, so its figures do not show robustness ({void})."
-    if robust != 0 and (doubt := named("doubt")):
-        return f"{figure}, with doubts ({doubt})."
-    return f"{figure}."
+    figure = f"The accuracy against distance was measured on {count} inputs"
+    if table:
+        robust, eps = table[-1]["robust_accuracy"], budget_text(table[-1]["eps"])
+        figure = f"{robust:.1%} of {count} inputs hold at a budget of {eps}"
+    return f"{figure}, with doubts ({named('doubt')})." if named("doubt") else f"{figure}."
 
 
 def stages(findings: Findings) -> list[dict[str, Any]]:
@@ -101,8 +124,8 @@ class Evaluation:
     verdict: str
     reliable: bool
     passed: bool | None
-    clean_accuracy: float
-    clean_interval: tuple[float, float]
+    clean_accuracy: float | None
+    clean_interval: tuple[float, float] | None
     robust_accuracy: float | None
     robust_interval: tuple[float, float] | None
     budgets: dict[float, float]
@@ -111,27 +134,47 @@ class Evaluation:
     checks: list[Check]
     stages: list[dict[str, Any]]
     result: Result
+    # The least distance of each input, from a search that is run when it is first needed.
+    _nearest: Callable[[], Tensor] | None = field(default=None, compare=False)
 
     def __repr__(self) -> str:
         return f"Evaluation({self.verdict})"
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_nearest": None}  # The model stays behind.
+
     def accuracy_at(self, distance: float) -> float:
-        """The share of the inputs that are right, and have no known example within `distance`."""
+        """The share of the inputs that are right, and hold within `distance`.
+
+        After a run with budgets, the first call for another distance searches the broken inputs
+        for their nearest examples, so the model must be as it was.
+
+        Raises:
+            InputError: `distance` is beyond the largest budget, where nothing was searched.
+        """
+        for eps, accuracy in self.budgets.items():
+            if math.isclose(distance, eps, rel_tol=1e-6):
+                return accuracy
+        distances = self.result.distance
+        if self.budgets and distance > 0:
+            if distance > max(self.budgets) or self._nearest is None:
+                raise InputError(
+                    f"Nothing was searched at a distance of {budget_text(distance)}; add it to "
+                    "eps, or leave eps out for the whole curve."
+                )
+            distances = self._nearest()
         valid = [status != "invalid" for status in self.result.status]
-        holding = (self.result.distance.cpu() > distance * (1 + 1e-5))[valid]
-        return self.budgets.get(distance, int(holding.sum()) / len(valid))
+        return int((distances.cpu() > distance * (1 + 1e-5))[valid].sum()) / len(valid)
 
     @classmethod
-    def of(cls, figures: Mapping[str, Any], result: Result) -> "Evaluation":
-        right = sum(status in ("fooled", "not_fooled") for status in result.status)
-        clean, *interval = intervals.of_share(right, len(result))
+    def of(
+        cls, figures: Mapping[str, Any], result: Result, nearest: Callable[[], Tensor] | None = None
+    ) -> "Evaluation":
         own = {
-            "clean_accuracy": clean,
-            "clean_interval": tuple(interval),
+            "clean_interval": figures["clean_interval"] and tuple(figures["clean_interval"]),
             "budgets": {line["eps"]: line["robust_accuracy"] for line in figures["budgets"]},
             "checks": [Check(**check) for check in figures["checks"]],
             "result": result,
+            "_nearest": nearest,
         }
-        return cls(
-            **{name: value for name, value in {**figures, **own}.items() if name != "fail_under"}
-        )
+        return cls(**{field.name: {**figures, **own}[field.name] for field in fields(cls)})

@@ -1,0 +1,126 @@
+"""Finds the scores behind a head that keeps their order, such as a tanh or a one-hot.
+
+Such a head changes no decision, but it flattens the gradient and bends every margin. So the search
+reads the scores that go into it. The decision is still read from what the model returns.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+from yoao.core.bypass import name_of
+from yoao.core.goals import logit
+from yoao.core.norms import TINY
+
+TRIAL_ROWS = 24  # A head that shifts one class passes each trial row half the time.
+NEAR_TIE = 1e-3  # the lead of a trial row's winner, as a share of the scores' deviation
+MOST_CANDIDATES = 8
+Forward = Callable[[Tensor], Tensor]  # from inputs to what the model returns for them
+
+
+class Taps(TorchFunctionMode):
+    """Keeps each argument of the given shape that a pass hands to a torch function.
+
+    A shape of one number, the rows, takes any number of columns.
+    With `swap`, a place among those and a tensor, the pass goes on with that tensor instead.
+    """
+
+    def __init__(self, shape: tuple[int, ...], swap: tuple[int, Tensor] | None = None) -> None:
+        super().__init__()
+        self.shape, self.swap = shape, swap
+        self.found: list[tuple[str, Tensor]] = []
+        self._swapped: Tensor | None = None
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        call = args, kwargs or {}
+        for value in filter(self._fits, tree_leaves(call)):
+            if self.swap and self.swap[0] == len(self.found):
+                self._swapped = value
+            self.found.append((name_of(func), value.clone()))  # A head may work in place.
+        if self.swap and self._swapped is not None:
+            new = self.swap[1]
+            call = tree_map(lambda value: new if value is self._swapped else value, call)
+        return func(*call[0], **call[1])
+
+    def _fits(self, value: Any) -> bool:
+        plain = isinstance(value, Tensor) and not isinstance(value, nn.Parameter)
+        matrix = plain and value.ndim == 2 and value.is_floating_point()
+        return matrix and value.shape[: len(self.shape)] == self.shape
+
+
+@dataclass(frozen=True)
+class Head:
+    """Where a head begins: at a call of `function` that has `later` more of its kind after it."""
+
+    function: str
+    later: int
+    classes: int
+
+    def logits(self, forward: Forward, inputs: Tensor) -> Tensor:
+        with Taps((len(inputs), self.classes)) as taps:
+            answer = forward(inputs)
+        seen = [value for name, value in taps.found if name == self.function]
+        if len(seen) <= self.later:  # The pass took another branch.
+            return answer
+        scores = seen[-1 - self.later].to(torch.promote_types(answer.dtype, torch.float32))
+        return deciding_as(answer, scores)
+
+
+def deciding_as(answer: Tensor, scores: Tensor) -> Tensor:
+    """`scores`, with the answer's class just on top. They differ where saturation makes a tie."""
+    winner, plain = answer.argmax(1), scores.detach()
+    top = plain.amax(1)
+    lift = top - logit(plain, winner) + 4 * torch.finfo(top.dtype).eps * top.abs() + TINY
+    lift = lift.where(plain.argmax(1) != winner, 0).where(~answer.isnan().any(1), torch.nan)
+    return scores.scatter_add(1, winner[:, None], lift[:, None])
+
+
+def find_head(forward: Forward, x: Tensor, logits: Tensor, seen: Taps) -> Head | None:
+    """The earliest scores that decide the answer, unless `logits` are as good as those.
+
+    `seen` has watched the pass on `x` that gave `logits`.
+    """
+    tried: list[Tensor] = []
+    found = [(function, z) for function, z in seen.found if z.shape == logits.shape]
+    for place, (function, scores) in enumerate(found):
+        if not picks_a_winner(scores, logits) or any(map(scores.equal, tried)):
+            continue
+        if in_proportion(scores, logits) or len(tried) == MOST_CANDIDATES:
+            return None
+        tried.append(scores)
+        trials = -(-TRIAL_ROWS // len(x))
+        if all(decides(forward, x, place, scores) for _ in range(trials)):
+            later = sum(name == function for name, _ in found[place + 1 :])
+            return Head(function, later, scores.shape[1])
+    return None
+
+
+def picks_a_winner(scores: Tensor, answer: Tensor) -> bool:
+    return bool((logit(answer, scores.argmax(1)) == answer.amax(1)).all())
+
+
+def in_proportion(scores: Tensor, logits: Tensor) -> bool:
+    """Whether one factor turns each gap between the scores into that between the logits."""
+    a, b = (
+        (z - z.amax(1, keepdim=True)).double().where(logits > -1e8, 0) for z in (scores, logits)
+    )
+    return bool(torch.cosine_similarity(a.flatten(), b.flatten(), 0, TINY) > 1 - 1e-4)
+
+
+def decides(forward: Forward, x: Tensor, place: int, scores: Tensor) -> bool:
+    """Puts random near ties in place of the scores, and sees whether the answer follows them."""
+    size = scores.nan_to_num(0, 0, 0).float().std().clamp(max=1)
+    trial = torch.randn(scores.shape).to(size) * size
+    best, second = trial.topk(2).indices.split(1, 1)
+    lead = max(NEAR_TIE, 8 * torch.finfo(scores.dtype).eps) * size
+    trial = trial.scatter(1, best, trial.gather(1, second) + lead).to(scores)
+    with Taps(scores.shape, (place, trial.clone())):
+        answer = forward(x)
+    return picks_a_winner(trial, answer)

@@ -1,0 +1,112 @@
+"""Quick tests, on a few inputs, of what every verdict takes for granted.
+
+That is: the answer to an input is the same each time, whatever came before it or comes with it, and
+it is a row of class scores. The probe is set up to allow for a model of which that is not true.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from yoao.core.heads import Taps, find_head
+from yoao.core.outputs import spread
+from yoao.core.probe import Probe
+from yoao.errors import InputError, brief
+
+ROWS, ROWS_ALONE = 4, 2
+# Rounding that differs between batch sizes by up to so many guards just widens the guard.
+ROUNDING = 10
+SETTLING_PASSES = 8
+FEWEST_FEATURES = 32  # Under that, a row of unit length is more likely a cosine classifier's.
+COUPLED_NOTE = (
+    "The model's answer to an input depends on the rest of its batch, so each input was passed "
+    "alone, which is slower."
+)
+HEAD_NOTE = (
+    "The model ends in a step that keeps the order of its scores, so the search read the scores "
+    "before it. Every verdict is from the model's own output."
+)
+
+
+def allow_for_quirks(
+    probe: Probe, x: Tensor, labelled: bool, find_heads: bool, repeats: int = 0
+) -> None:
+    """`repeats` are further passes, which catch a model that draws only now and then."""
+    classifier, x = probe.classifier, x[: min(ROWS, probe.batch_size)]
+    rows = torch.arange(len(x), device=x.device)
+    with Taps((len(x),)) as taps:
+        first = probe.draws(x, rows, 1)[0]
+    if not classifier.single_score and not classifier.head:
+        if not labelled:
+            refuse_other_tasks(first, taps)
+        if find_heads and (head := find_head(partial(probe.answer, rows=rows), x, first, taps)):
+            classifier.head, classifier.notes[HEAD_NOTE] = head, None
+            first = probe.draws(x, rows, 1)[0]
+    if not classifier.randomised:
+        check_repeatable(probe, x, first, repeats)
+
+
+def check_repeatable(probe: Probe, x: Tensor, first: Tensor, repeats: int) -> None:
+    classifier, rows = probe.classifier, torch.arange(len(x), device=x.device)
+
+    def moved(logits: Tensor, unit: Callable[[Tensor], Tensor] = classifier.guard) -> float:
+        before = first[: logits.shape[-2]]
+        return float(((logits - before).abs().amax(-1) / unit(before)).nan_to_num(0).max())
+
+    # One test for all three faults, since an ordinary model has none.
+    try:
+        alone = torch.cat([probe.logits(x[row, None], row[None]) for row in rows[:ROWS_ALONE]])
+    except (RuntimeError, ValueError) as error:
+        raise InputError(
+            f"The model fails on a single input ({brief(error)}); it must take any batch size, so "
+            "give its batch norms running statistics, and keep no state between calls."
+        ) from error
+    if moved(alone) <= 0.5 and not repeats:
+        return
+    if moved(probe.draws(x, rows, repeats + 2)) > 0.5:
+        refuse_memory(probe, x, rows)
+        classifier.take_as_randomised()  # by a generator of its own
+    elif moved(alone) > ROUNDING:
+        classifier.coupling, classifier.notes[COUPLED_NOTE] = moved(alone, spread), None
+        probe.pass_alone()
+    elif moved(alone) > 0.5:
+        classifier.rounding *= 2 * moved(alone)
+
+
+def refuse_memory(probe: Probe, x: Tensor, rows: Tensor) -> None:
+    """Noise is as large after any input. Memory fades, or grows steadily, while one is repeated."""
+    other = x.flip(1)
+
+    def after(earlier: Tensor) -> Tensor:
+        probe.draws(earlier, rows, SETTLING_PASSES)
+        return probe.draws(x, rows, SETTLING_PASSES)
+
+    answers = torch.stack([after(earlier) for earlier in (other, x, other, x)]).flatten(2)
+    steps = answers.diff(dim=1)
+    # Successive differences of independent draws have a correlation of −1/2.
+    correlation = (steps[:, 1:] * steps[:, :-1]).sum() / steps.square().sum()
+    fading = steps[::2, 0].norm(dim=1).min() > 10 * steps[:, 1:].norm(dim=2).max()
+    if correlation > 0.2 or fading:
+        raise InputError(
+            "The model's answer depends on the inputs that came before, so no verdict would hold; "
+            "wrap it in a function that resets its state before each call."
+        )
+
+
+def refuse_other_tasks(scores: Tensor, taps: Taps) -> None:
+    """For inputs without labels, where only the output can show that its rows are no classes."""
+    sigmoids = (z.sigmoid().to(scores) for name, z in taps.found if name == "sigmoid")
+    if any(p.shape == scores.shape and p.allclose(scores, equal_nan=True) for p in sigmoids):
+        raise InputError(
+            "Each of the model's outputs is a probability of its own, as in a multi-label model, "
+            "and yoao attacks one class for each input; if it is a classifier all the same, give "
+            "labels, or take its sigmoid off."
+        )
+    unit_length = ((scores.norm(dim=1) - 1).abs() < 1e-2).all() and scores.min() < 0
+    if scores.shape[1] >= FEWEST_FEATURES and unit_length:
+        raise InputError(
+            "The model returns rows of unit length, as an embedding model does, and yoao attacks "
+            "one class for each input; if they are class scores all the same, give labels."
+        )

@@ -1,0 +1,69 @@
+"""How far down the ranking a stage goes: as far as its own results say that it pays.
+
+What is ranked is a pair of an input and a rival class, by the lead that is expected to be left
+within the budget. A lead of 1/2 means that the boundary is about two budgets away.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from yoao.core.rows import where
+
+# From some rows and a rival for each: the lead that a search left, and which rows it broke.
+Attempt = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+@dataclass(frozen=True)
+class Patience:
+    run: int  # pairs in a row that must fail before the stage stops
+    odds: float  # A pair is due if this share of those tried gained as much as it needs.
+    sample: int = 0  # of the inputs that were skipped, to test the ranking
+
+    def times(self, more: float) -> "Patience":
+        return Patience(math.ceil(self.run * more), self.odds / more, math.ceil(self.sample * more))
+
+
+def go_down(expected: Tensor, attempt: Attempt, patience: Patience) -> float:
+    """Tries the pairs in waves. `expected` is (rows, classes), and infinite where there is none.
+
+    It stops when a whole run has failed, no pair is due, and a random sample of the rest has shown
+    no gain that would make one due. It returns the breaks that it made, and those that its gains
+    promise for a second time.
+    """
+    waiting, gains = expected.clone(), expected.new_empty(0)
+    nearest, breaks = expected.amin(1), 0
+    failures, furthest, sampled = 0, -math.inf, not patience.sample
+    while True:
+        leads, rivals = waiting.min(1)
+        order = leads.argsort(stable=True)[: int(leads.isfinite().sum())]
+        reach = max(furthest, usual_gain(gains, patience.odds))
+        # Waves at most double, so that a wrong guess at the reach costs little.
+        due = min(int((leads <= reach).sum()), max(len(gains), patience.run))
+        wanted = max(due, patience.run - failures)
+        if not len(order) or (sampled and not wanted):
+            return breaks + float((gains > nearest[:, None]).sum()) / max(len(gains), 1)
+        if wanted:  # A nearly empty wave costs as much as a small one.
+            rows = order[: max(wanted, patience.run // 2)]
+        else:
+            rows = order[torch.randperm(len(order))[: patience.sample].to(order.device)]
+        ordered, places = rows.sort()
+        left, broke = (values[places.argsort()] for values in attempt(ordered, rivals[ordered]))
+        gains = torch.cat([gains, (leads[rows] - left.clamp(min=0)).nan_to_num(0, 0, 0)])
+        waiting[rows, rivals[rows]] = waiting[rows[broke]] = math.inf
+        nearest[rows] = nearest[rows].minimum(left).where(~broke, math.inf)
+        if broke.any():
+            breaks += int(broke.sum())
+            failures = len(rows) - 1 - int(where(broke)[-1]) if wanted else 0
+            furthest = max(furthest, float(leads[rows[broke]].max()))
+        elif wanted:
+            failures += len(rows)
+        sampled |= not wanted and not broke.any()
+
+
+def usual_gain(gains: Tensor, odds: float) -> float:
+    """The gain that the share `odds` of the tries reached."""
+    return float(gains.topk(math.ceil(odds * len(gains))).values[-1]) if len(gains) else -math.inf

@@ -1,0 +1,186 @@
+"""One budget from start to end: the cascade, the tests of its gradients, and what they call for.
+
+A test that fails brings in further search. What is recorded is the doubt that is left after it.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from yoao.core.classifier import Classifier
+from yoao.core.front_end import FAITHFUL
+from yoao.core.norms import NORMS, dot, unit
+from yoao.core.rows import where
+from yoao.core.threat import Threat
+from yoao.errors import InputError
+from yoao.evaluation.black_box import MOST_DIFFERENCES, search_randomly
+from yoao.evaluation.cascade import Cascade, accounted
+from yoao.evaluation.checks import MASKED_SHARE
+from yoao.evaluation.search import Closest, climb, full_step, judged, noise
+
+SAMPLE = 12  # survivors, for a test of the gradients
+MASKING_ROWS = 8
+# A short random search has beaten the gradient attacks on a row if it takes off this share more of
+# the lead. Where gradients are sound, it takes off next to nothing.
+MASKED_GAIN = 1e-3
+
+
+class Siege:
+    """`at` is the suffix under which the doubts are recorded."""
+
+    def __init__(self, cascade: Cascade, substitute: Classifier | None, at: str) -> None:
+        self.cascade, self.substitute, self.at = cascade, substitute, at
+        self.problem, self.probe = cascade.problem, cascade.problem.probe
+        self.left: dict[str, tuple[Tensor, Tensor]] = {}  # by check: the rows tried, and failed
+
+    def run(self, gradients: bool) -> None:
+        cascade = self.cascade
+        suspect = self.with_gradients() if gradients else True
+        lost = not gradients or self.fails("misleading") or self.fails("unstable")
+        if lost and self.problem.x.shape[1] <= MOST_DIFFERENCES and not cascade.randomised:
+            cascade.with_estimated_gradients()
+        if (suspect or cascade.more > 1) and not cascade.broken.all():
+            before = cascade.best.lead.clone()
+            late = cascade.without_gradients(from_scratch=lost)
+            if gradients and not cascade.randomised:
+                self.weigh_random_search(before, late)
+        if not cascade.broken.all():
+            with accounted("checks", self.problem, cascade.findings):
+                self.try_larger_budgets(gradients)
+        for check, (rows, failed) in self.left.items():
+            cascade.findings.record(check + self.at, self.problem.rows[rows], failed)
+
+    def with_gradients(self) -> bool:
+        """Takes each source of gradients that there is cause for. Says if they are suspect."""
+        cascade, probe = self.cascade, self.probe
+        self.attack()
+        suspect = bool(probe.bypass or probe.substitute or probe.cost.bad_gradient.any())
+        suspect = suspect or self.fails("misleading") or self.fails("unstable") or self.is_masked()
+        if suspect and not (cascade.broken.all() or probe.substitute):
+            stand_in = probe.learn_stand_in(self.problem.x)
+            faithful = stand_in if stand_in and stand_in.agreement > FAITHFUL else probe.stand_in
+            self.attack_with("stand-in gradients", bypass=True, stand_in=faithful)
+        if self.substitute and not probe.substitute:
+            survivors = where(~cascade.broken)
+            self.attack_with("substitute", substitute=self.substitute)
+            self.left["transfer"] = survivors, cascade.broken[survivors]
+        if self.fails("misleading") or self.fails("unstable"):
+            cascade.with_averaged_gradients()
+        return suspect
+
+    def attack(self) -> None:
+        """With the probe's present gradients. Any that pass a test settle its doubt."""
+        cascade = self.cascade
+        cascade.first_steps()
+        if cascade.broken.all():
+            return
+        if not cascade.randomised and ("misleading" not in self.left or self.fails("misleading")):
+            with accounted("checks", self.problem, cascade.findings):
+                self.test_gradients(where(~cascade.broken)[:SAMPLE])
+        late = cascade.with_gradients()
+        # One input in a small set is over a point, and yet says little.
+        self.left["late"] = self.problem.all_rows(), late & (late.sum() > 1)
+
+    def attack_with(self, source: str, **way_back: Any) -> None:
+        """If the gradients that this gives are other ones."""
+        if not len(rows := where(~self.cascade.broken)[:SAMPLE]):
+            return
+        sample = self.problem[rows]
+        own = sample.margin_gradient(sample.x)[1]
+        with changed(self.probe, **way_back), changed(self.cascade, source=source):
+            try:
+                other = sample.margin_gradient(sample.x)[1]
+            except (InputError, RuntimeError):
+                if "substitute" in way_back:
+                    raise
+                return
+            if other.any() and dot(unit(own)[0], unit(other)[0]).min() < 0.99:
+                self.attack()
+
+    def fails(self, check: str) -> bool:
+        return check in self.left and float(self.left[check][1].float().mean()) > MASKED_SHARE
+
+    def test_gradients(self, rows: Tensor) -> None:
+        """Whether the model's real response near the inputs is as the gradient says."""
+        problem = self.problem[rows]
+        logits = problem.probe.logits(problem.x, problem.rows)
+        margin, rounding = problem.goal.margin(logits), problem.probe.classifier.guard(logits)
+        gradient = problem.margin_gradient(problem.x)[1]
+
+        def kept_promise(share: float, least: float) -> Tensor:
+            near = problem.aside(scaled(problem.threat, share))
+            step = judged(near, full_step(near, gradient))
+            promised = -dot(gradient, step.point - problem.x)
+            return margin - problem.goal.margin(step.logits) > least * promised - rounding
+
+        # A staircase is flat over a short step, and a network bends over a long one.
+        self.left["misleading"] = rows, ~(kept_promise(0.05, 0.4) | kept_promise(1, 0.4))
+        tiny = problem.aside(scaled(problem.threat, 1e-3))
+        moved = problem.goal.margin(judged(tiny, problem.x + noise(tiny)).logits) - margin
+        self.left["unstable"] = rows, moved.abs() > 0.1 * margin.abs() + rounding
+
+    def is_masked(self) -> bool:
+        """Whether a short random search improves on the gradient attacks' best points."""
+        cascade = self.cascade
+        if cascade.randomised or not len(rows := cascade.closest(MASKING_ROWS)):
+            return False  # Noise alone would look like a gain.
+        cascade.best.lead[rows] = judged(self.problem[rows], cascade.best.point[rows]).lead
+        before = cascade.best.lead[rows]
+        cascade.attack_rows("masking probe", rows, partial(cascade.randomly, 0.15), length=0.4)
+        gain = before - cascade.best.lead[rows]
+        self.left["masked"] = rows, torch.zeros_like(rows, dtype=torch.bool)
+        return float((gain > MASKED_GAIN * (1 - before)).float().mean()) > MASKED_SHARE
+
+    def weigh_random_search(self, before: Tensor, late: Tensor) -> None:
+        """It settles a doubt of masking if it ran dry, and only added to what gradients found."""
+        after = self.cascade.best.lead.clamp(min=0)
+        rows = where(after < before)
+        led = (before - after > 1 - before)[rows]
+        self.left["masked"] = rows, led & (led.sum() > 1)
+        if late.sum() > 1:
+            self.left["late"] = self.problem.all_rows(), late
+
+    def try_larger_budgets(self, gradients: bool) -> None:
+        """An attack that works gets further with four times the budget, and ends with any."""
+        cascade, threat = self.cascade, self.problem.threat
+        survivors = where(~cascade.broken)
+        self.left["untied"] = survivors, cascade.best.lead[survivors] >= 1
+        rows = survivors[: SAMPLE // 2]
+
+        def stays_above(lead: Tensor, wider: Threat) -> Tensor:
+            problem = self.problem.aside(wider)[rows]
+            best = climb(problem, problem.x, 4) if gradients else Closest.at_inputs(problem)
+            if gradients and len(left := where(best.lead >= lead)):
+                again = problem[left]
+                best.offer(left, climb(again, again.x + noise(again), 30, smoothing=2.0))
+            if len(left := where(best.lead >= lead)):
+                best.offer(left, search_randomly(problem[left], best[left], 400, 0.6))
+            return best.lead >= lead
+
+        reached = cascade.best.lead[rows].clamp(min=0)
+        self.left["plateau"] = rows, stays_above(reached, scaled(threat, 4))
+        if threat.bounds and threat.mask is None:
+            whole = replace(threat, norm=NORMS["linf"], eps=threat.span, radii=None)
+            self.left["unbounded"] = rows, stays_above(0 * reached, whole)
+
+
+def scaled(threat: Threat, factor: float) -> Threat:
+    """With another budget, and off the grid."""
+    assert threat.eps is not None
+    radii = None if threat.radii is None else factor * threat.radii
+    return replace(threat, eps=factor * threat.eps, radii=radii, levels=None)
+
+
+@contextmanager
+def changed(owner: object, **values: Any) -> Iterator[None]:
+    before = {name: getattr(owner, name) for name in values}
+    vars(owner).update(values)
+    try:
+        yield
+    finally:
+        vars(owner).update(before)
