@@ -306,3 +306,11 @@ def test_a_universal_perturbation_is_fitted_and_scored_on_their_own_splits(comma
     assert (summary()["fitted_on"], summary()["count"]) == (40, 10)
     status, printed = command(*extra, "--test", "set.npz", name="universal", out="same")
     assert status == 2 and "in the training data" in printed
+
+
+@pytest.mark.parametrize("array", [None, np.full((3, 8, 8), 1e300), np.zeros((3, 0, 8))])
+def test_a_file_that_is_no_perturbation_is_refused(command, array):
+    np.save("v.npy", np.zeros(1) if array is None else array)
+    file = "set.npz" if array is None else "v.npy"
+    status, printed = command("--perturbation", file, name="universal")
+    assert status == 2 and file in printed

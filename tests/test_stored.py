@@ -118,3 +118,29 @@ def test_a_stored_cache_opens_and_loses_no_entry(name):
     cached = yoao.attack(model, x, cache="1/cache")
     assert torch.allclose(cached.adversarial, yoao.attack(model, x).adversarial)
     assert len(before) == 12 and keys() >= before
+
+
+def without(key):
+    def edit(content):
+        return json.dumps({k: v for k, v in json.loads(content).items() if k != key}).encode()
+
+    return edit
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "edit"),
+    [
+        ("attack", "run.json", without("settings")),
+        ("attack", "run.json", without("versions")),
+        ("attack", "results.csv", lambda content: content.decode().encode("utf-16")),
+        ("evaluate", "summary.json", without("budgets")),
+        ("compare", "summary.json", without("methods")),
+        ("train", "evaluation/summary.json", without("count")),
+        ("detect", "originals/0.png", lambda _: next(Path("1/attack").rglob("*.png")).read_bytes()),
+    ],
+)
+def test_an_edited_folder_is_named_and_can_be_replaced(command, again, name, file, edit):
+    (path := Path("1", name, file)).write_bytes(edit(path.read_bytes()))
+    for status, printed in command(f"1/{name}", name="report"), again(name):
+        assert status == 2 and "damaged" in printed and "--overwrite" in printed
+    assert again(name, "--overwrite")[0] == 0

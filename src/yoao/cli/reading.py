@@ -22,7 +22,7 @@ _watchers: list[set[str]] = []
 def taken(options: Any, command: str, folder: RunFolder) -> Iterator[None]:
     """Holds the folder for this run, unless writing it would harm a file that is not the run's."""
     folder.check_usable(contents(command, options.model or ""))
-    with folder.locked():
+    with folder.locked(), folder.showing():
         keep_apart(named_paths(options), folder, command, options.model or "")
         yield
 

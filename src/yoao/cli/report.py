@@ -37,7 +37,9 @@ def run_report(options: ReportOptions) -> None:
     if options.out and (len(folders) == 1 or options.out.suffix != ".html"):
         raise InputError("--out names the .html file for a comparison of several run folders.")
     for folder in folders:
-        WRITERS[folder.manifest()["command"]](folder)
+        folder.found_finished = True
+        with folder.showing():
+            WRITERS[folder.manifest()["command"]](folder)
         say(f"Report: {folder.path / 'report.html'}")
     if len(folders) > 1:
         page = options.out or folders[0].path / "comparison.html"

@@ -153,6 +153,7 @@ def save_perturbation(folder: RunFolder, v: Tensor) -> None:
 
 def read_perturbation(path: Path) -> Tensor:
     array = read_npy(path.expanduser())
-    if array.dtype.kind != "f" or array.ndim != 3 or not np.isfinite(array).all():
+    is_image = isinstance(array, np.ndarray) and array.dtype.kind == "f" and array.ndim == 3
+    if not (is_image and array.size and (np.abs(array) <= np.finfo(np.float32).max).all()):
         raise InputError(f"{path} is not a perturbation; name a run's {PERTURBATION}.")
     return torch.tensor(np.array(array, np.float32))

@@ -19,7 +19,8 @@ from yoao.store.run_folder import RunFolder
 def write_ranking(folders: Sequence[RunFolder], page: Path) -> list[str]:
     """Returns the findings, a sentence for each pair of runs."""
     for folder in folders:
-        check_comparable(folders[0], folder)
+        with folder.showing():
+            check_comparable(folders[0], folder)
     summaries = [folder.summary() for folder in folders]
     budgets = sorted(
         set.intersection(*({b["eps"] for b in s.get("budgets", ())} for s in summaries))

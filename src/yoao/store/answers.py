@@ -35,8 +35,7 @@ def sample_of(data: ImageSet) -> list[Tensor]:
 
 def scores_of(classifier: Classifier, x: Tensor) -> Tensor:
     """The model's own output. Probabilities near 0 and 1 differ only in their logarithms."""
-    x = classifier.resize(x) if classifier.resize else x
-    scores = classifier._scores(classifier._normalized(x).to(classifier.dtype or x.dtype))
+    scores = classifier.answer(x)
     return scores.clamp(min=1e-30).log() if are_probabilities(scores) else scores
 
 

@@ -7,10 +7,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from itertools import chain, islice
+from operator import index
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
+from jinja2 import UndefinedError
 from torch import Tensor
 
 from yoao.data.outputs import LOCK, MANIFEST, PIECES, SUMMARY, contents, outputs_in
@@ -21,6 +23,11 @@ from yoao.store.images import load_image
 
 FORMAT_VERSION = 1
 REPLACEMENT = ".replacement"
+# What reading an edited file can raise.
+DAMAGE = (
+    ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError, csv.Error,
+    UndefinedError,
+)  # fmt: skip
 TEXT_COLUMNS = "id", "clean_name", "predicted_name", "label_name", "model"
 # A spreadsheet runs a cell that starts with one of these. The quote is there to be reversible.
 FORMULA_STARTS = "=", "+", "-", "@", "\t", "\r", "'"
@@ -32,6 +39,7 @@ class RunFolder:
     def __init__(self, path: Path, whole: "RunFolder | None" = None) -> None:
         self._place, self._whole = path, whole
         self.replaces = False  # whether an earlier run still stands in `home`
+        self.found_finished = False  # by an earlier process
         self._waiting: Mapping[str, Any] | None = None  # the manifest of a run not yet begun
 
     @property
@@ -104,7 +112,7 @@ class RunFolder:
         self.check_usable(contents(manifest["command"], manifest["model"]))
         if not self.is_run():
             return
-        found = list(differences(self.manifest(), manifest))
+        found = self._differences(manifest)
         if found and not overwrite:
             raise InputError(
                 f"{self.path} holds another run ({'; '.join(found[:4])}); "
@@ -112,11 +120,34 @@ class RunFolder:
             )
         if found or (overwrite and (self.path / SUMMARY).exists()):
             self.replaces = True
-            if not self.is_run() or any(differences(self.manifest(), manifest)):
+            if not self.is_run() or self._differences(manifest):
                 return
-        self._waiting = None
+        self._waiting, self.found_finished = None, (self.path / SUMMARY).exists()
         for draft in self.path.glob(".*.draft"):
             draft.unlink()
+
+    def _differences(self, manifest: Mapping[str, Any]) -> list[str]:
+        stored = self.manifest()
+        try:
+            found = list(differences(stored, manifest))
+            if not found and "pool_size" in manifest and index(stored["pool_size"]) < 1:
+                raise ValueError("pool_size is not positive")
+            return found
+        except DAMAGE as error:
+            return [f"its {MANIFEST} is damaged: {brief(error)}"]
+
+    @contextmanager
+    def showing(self) -> Iterator[None]:
+        """Once a run is `found_finished`, only its files are read, so an error lies in them."""
+        try:
+            yield
+        except DAMAGE as error:
+            if isinstance(error, InputError) or not self.found_finished:
+                raise
+            raise InputError(
+                f"{self.home} is damaged or was edited ({brief(error)}); "
+                "run its command again with --overwrite."
+            ) from error
 
     def begin(self) -> None:
         """Stores the manifest, once the run has something to keep."""
