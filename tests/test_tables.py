@@ -121,13 +121,23 @@ def test_a_tables_paths_cannot_lead_the_output_astray(command):
     assert rows()[0]["image"] == "images/set/images/c.png"
 
 
+@pytest.mark.parametrize("name", [":.png", ":..:/:..:/a.png"])
+def test_no_name_leads_an_example_astray(command, name):
+    (file := Path("odd", name)).parent.mkdir(parents=True)
+    Path("set/images/c.png").rename(file)
+    assert command("--labels", "none", data="odd")[0] == 0
+    assert Path("run", rows()[0]["image"]).resolve().parent == Path("run/images").resolve()
+
+
 def test_a_runs_own_images_keep_their_labels(command):
     command(data="set/images")
     command(data="run/images", out="again")
     assert summary("again")["already_wrong"] == summary("again")["count"] == 3
 
 
-@pytest.mark.parametrize("images", [PIXELS, X.numpy(), X.numpy().astype(">f8")])
+@pytest.mark.parametrize(
+    "images", [PIXELS, X.numpy(), X.numpy().astype(">f8"), X.numpy().astype("g")]
+)
 def test_npy(images):
     np.save("x.npy", images)
     np.save("y.npy", [3, 1, 2])
@@ -161,6 +171,12 @@ def test_parquet_as_the_hub_stores_it():
         yoao.load_data("hub", model)
     model.class_names = ["cat", "dog", "sea lion", "owl", "ant"]
     assert yoao.load_data("hub", model).labels.tolist() == [1, 4, 1]
+
+
+def test_several_labels_a_row_are_refused():
+    write_parquet("tags.parquet", PIXELS, [[0], [0, 1], []], ["ant", "dog"])
+    with pytest.raises(yoao.InputError, match="multi-label"):
+        yoao.load_data("tags.parquet")
 
 
 def test_a_data_set_by_name_comes_from_torchvision(monkeypatch, tmp_path):

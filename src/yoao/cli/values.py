@@ -73,8 +73,9 @@ def parse_device(text: str | None) -> torch.device:
         device = torch.device(text or ("cuda" if torch.cuda.is_available() else "cpu"))
         if device == torch.device("cuda") and torch.cuda.is_available():  # a GPU for each worker
             torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
-        return torch.zeros(1, device=device).device
-    except (RuntimeError, AssertionError) as error:
+        (trial := torch.zeros(1, device=device)).cpu()  # The meta device holds no values.
+        return trial.device
+    except (RuntimeError, AssertionError, ImportError) as error:
         raise InputError(
             f"The device {text!r} cannot be used ({brief(error)}); try cpu."
         ) from error

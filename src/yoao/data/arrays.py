@@ -170,7 +170,8 @@ def from_arrays(path: Path, images: Array, labels: Array | None, request: Reques
             levels = torch.from_numpy(images[list(rows)].astype(np.int32))
             return torch.stack([fitting(image, str(path)) for image in levels])
         if ready:
-            return torch.from_numpy(np.array(images[list(rows)], images.dtype.newbyteorder("=")))
+            kind = np.float32 if images.dtype.kind == "f" else np.uint8
+            return torch.from_numpy(np.array(images[list(rows)], kind))
         chosen = images[list(rows)]
         arrays = (image[0] if len(image) == 1 else image.transpose(1, 2, 0) for image in chosen)
         return torch.stack([fitting(Image.fromarray(array), str(path)) for array in arrays])

@@ -85,7 +85,7 @@ def with_low_bytes(file: Any) -> Any:
     def swapped(tile: Any) -> Any:
         mode = raw_mode(tile)
         order = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}[mode[-1]]
-        # Grey with alpha has one order only. As ARGB, its second byte comes out as red.
+        # Grey with alpha has one order only. As ARGB, its low bytes come out as red and blue.
         mode = "ARGB" if mode.startswith("LA") else mode[:-1] + order
         return tile._replace(args=(mode, *tile.args[1:]) if isinstance(tile.args, tuple) else mode)
 

@@ -84,7 +84,7 @@ class ImageSet(Dataset[Tensor | tuple[Tensor, int]]):
     def shifted(self, offset: int) -> "ImageSet":
         if not offset or self.labels is None:
             return self
-        if not 0 <= int(self.labels.min()) + offset < 2**31:
+        if self.labels.min() + offset < 0:
             raise InputError(f"An offset of {offset} needs labels that it leaves at 0 or more.")
         return replace(self, labels=self.labels + offset)
 

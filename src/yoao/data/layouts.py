@@ -17,7 +17,7 @@ from yoao.data.tables import (
     WORKBOOK_SUFFIXES,
     Columns,
     Entry,
-    NoHeaderError,
+    NoTableError,
     listed,
     read_entries,
     read_text,
@@ -130,9 +130,12 @@ def holds_labels(file: Path, stems: set[str], columns: Columns) -> bool | None:
     if suffix in OTHER_FORMS:
         return None if file.stem.lower().startswith("label") else False
     try:
-        next(read_entries(file, columns), None)
-    except NoHeaderError:
         text = read_text(file)
+    except InputError:
+        return None if named else False
+    try:
+        next(read_entries(file, columns), None)
+    except NoTableError:
         cells = {loose(cell.strip()) for cell in re.split(r'[,;\t|"/\\\n]', text)}
         mentioned = len(stems & (cells | {loose(stem(cell)) for cell in cells if "." in cell}))
         about = 2 * mentioned >= min(len(stems), text.count("\n") + 1)
@@ -142,7 +145,7 @@ def holds_labels(file: Path, stems: set[str], columns: Columns) -> bool | None:
             return True
         return None if about or columns.image or columns.label else False
     except InputError:  # Reading it as the labels reports the fault.
-        return suffix != ".txt" or named
+        return True
     return True
 
 

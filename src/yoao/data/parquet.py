@@ -52,10 +52,11 @@ def from_parquet(
         schema = footers[0].schema.to_arrow_schema()
         image, label = choose_columns(files[0], schema, columns)
         values = label and parquet.read_table(list(files), columns=[label])[label].to_pylist()
-        words = set()
+        words = set[str]()
         for file in every if values and isinstance(values[0], str) else ():
             if label in parquet.read_schema(file).names:
-                words |= set(parquet.read_table(file, columns=[label])[label].to_pylist())
+                column = parquet.read_table(file, columns=[label])[label].to_pylist()
+                words |= {word for word in column if word and isinstance(word, str)}
     except pyarrow.ArrowException as error:
         raise InputError(f"{files[0]} cannot be read ({brief(error)}); fetch it again.") from error
     groups = [
@@ -84,13 +85,17 @@ def from_parquet(
         return cell["bytes"] or files[0].parent / (cell.get("path") or "")
 
     def labels_for(shape: Sequence[int]) -> Labels:
+        if any(isinstance(value, list | dict) for value in values or ()):
+            raise InputError(
+                f"The column {label} of {files[0]} holds several values a row, as multi-label data "
+                "does; name a column with one class a row as --label-column."
+            )
         # The hub marks a hidden label with −1.
         if not values or set(values) <= {-1, None, ""}:
             return None, None
         if isinstance(values[0], str) and None not in values:
-            listing = [word for word in words if word and isinstance(word, str)]
             index, names = class_indices(
-                values, [*values, *listing], request.model, shape, files[0], "label"
+                values, [*values, *words], request.model, shape, files[0], "label"
             )
             return torch.tensor([index[value] for value in values]), names
         if not all(isinstance(v, int) and v + columns.label_offset >= 0 for v in values):

@@ -40,7 +40,8 @@ def open_picture(source: Source, peak: float = 0, upright: bool = True) -> Pictu
     if key:
         levels[:, (levels == torch.tensor(key).view(3, 1, 1)).all(0)] = DEEP - 1
     if len(high) == 4:
-        levels = (DEEP - 1 - (DEEP - 1 - levels) * (high[3] / 255)).round().int()
+        alpha = (256 * high[3] + low[2 if grey else 3]) / (DEEP - 1)
+        levels = (DEEP - 1 - (DEEP - 1 - levels) * alpha).round().int()
     return levels
 
 

@@ -59,6 +59,9 @@ def read_ahead(data: ImageSet, size: int, starts: Iterable[int]) -> Iterator[Sam
     def read(start: int) -> Samples:
         return replace(data.read(slice(start, start + size)), start=start)
 
+    if data.loader:  # A photo at full size is slow to attack, and too large to hold in advance.
+        yield from map(read, starts)
+        return
     with ThreadPoolExecutor(1) as reader:
         coming = None
         for start in starts:

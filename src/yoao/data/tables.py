@@ -46,6 +46,7 @@ SPLIT_COLUMNS = "split", "subset", "set", "dataset", "partition", "usage"
 ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 DELIMITERS = ",;\t| "
 NUMBER = r"[-+]?[\d.,]+([eE][-+]?\d+)?"
+LARGEST_OFFSET = 10**9
 HEADER_WITHIN = 30  # lines
 
 
@@ -54,6 +55,12 @@ class Columns:
     image: str | None = None
     label: str | None = None
     label_offset: int = 0
+
+    def __post_init__(self) -> None:
+        if abs(self.label_offset) > LARGEST_OFFSET:
+            raise InputError(
+                f"The label offset is over {LARGEST_OFFSET:,}; give -1 if labels count from 1."
+            )
 
 
 @dataclass(frozen=True)
@@ -64,8 +71,8 @@ class Entry:
     split: str
 
 
-class NoHeaderError(InputError):
-    """The file has no columns of images and labels, so it may be no table of labels at all."""
+class NoTableError(InputError):
+    """The file gives no columns of images and labels, so it may not be meant to."""
 
 
 def table_splits(
@@ -176,7 +183,7 @@ def read_entries(path: Path, columns: Columns) -> Iterator[Entry]:
                 raise InputError(f"{path}, line {line}: there is no {missing}; fill or delete it.")
             yield Entry(line, cells[image], cells[label], "" if split is None else cells[split])
     except csv.Error as error:
-        raise InputError(f"{path} cannot be read ({error}); check its quotes.") from error
+        raise NoTableError(f"{path} cannot be read ({error}); check its quotes.") from error
 
 
 def records(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
@@ -210,7 +217,7 @@ def find_layout(
         rows = [cells for _, cells in islice(records(start, delimiter), HEADER_WITHIN)]
         if rows and all(len(r) == 2 and Path(r[0]).suffix.lower() in SUFFIXES for r in rows):
             return delimiter, None, 0, 1
-    raise NoHeaderError(
+    raise NoTableError(
         f"{path} has no header with a column {columns.image or 'of images'} and a column "
         f"{columns.label or 'of labels'} (it starts with {text.strip()[:60]!r}); "
         "name them with --image-column and --label-column."

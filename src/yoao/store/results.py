@@ -80,5 +80,6 @@ class ImageWriter:
 def stem(name: str) -> str:
     """Without its suffix, and without any part that would lead out of the folder."""
     path = PurePosixPath(name.replace("\\", "/"))
-    parts = [part.replace(":", "") for part in (*path.parent.parts, path.stem) if part.strip("./")]
+    *folders, file = (part.replace(":", "") for part in (*path.parent.parts, path.stem))
+    parts = [*(part for part in folders if part.strip("./")), file if file.strip(".") else "_"]
     return "/".join(parts).encode(errors="replace").decode()
