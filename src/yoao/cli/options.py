@@ -17,7 +17,7 @@ def option(text: str, metavar: str | None = None, panel: str | None = None, name
 
 Overwrite = Annotated[bool, option("Replace an earlier run in --out.", name="--overwrite")]
 Workers = Annotated[int, option("Processes, such as one for each GPU.", "N", ENGINE)]
-Test = Annotated[Path | None, option("Score on this, not on a part of --data.", "PATH")]
+Test = Annotated[Path | None, option("Score on this, not on a split or part of --data.", "PATH")]
 AnnotationFile = Annotated[
     Path | None, option("A detector's objects, as COCO JSON.", "FILE", LABELS)
 ]

@@ -137,7 +137,7 @@ class Fitter:
         return self.finished(self.eps * draws[0])
 
     def finished(self, v: Tensor) -> Tensor:
-        """In whole levels where the inputs are 8-bit, so that x + v is a file as it stands."""
+        """In whole levels where the inputs are on a grid, so that x + v is a file as it stands."""
         if self.threat.levels:
             grey = self.threat.snap(torch.full_like(v[None], sum(self.threat.range) / 2))
             around = replace(self.threat, x=grey, mask=None, nearly_on_grid=False)
