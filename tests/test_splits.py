@@ -171,6 +171,15 @@ def test_a_class_that_one_split_lacks_keeps_its_place():
     assert yoao.load_data("set", toys.linear()).labels.unique().tolist() == [1, 2, 3, 4]
 
 
+def test_one_odd_cell_does_not_merge_a_tables_splits():
+    text = (path := Path(table_with_a_column())).read_text()
+    path.write_text(text.replace("Test", "test.", 1))
+    assert holds(yoao.load_data(path), "test")
+    path.write_text(text.replace("Train", "Trian", 1))
+    with pytest.raises(yoao.InputError, match="line 2: 'Trian' is no split"):
+        yoao.load_data(path)
+
+
 def test_train_can_be_a_class():
     for name in "bus", "test_tube", "train", "tram", "van":
         save(f"set/{name}/0.png", noise(1)[0])

@@ -46,6 +46,7 @@ def table(text, model=None, encoding="utf-8", **options):
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
         CLEAN.upper(),
+        CLEAN.replace("b é", "b\xa0é"),
         CLEAN.replace("\n", ",,\n\n,,\n"),
         "Test set, May\n\n" + CLEAN,
         "sep=;\n" + CLEAN.replace(",", ";"),

@@ -158,12 +158,12 @@ def tell_more(
         with suppress(InputError):
             usable[table] = listed(table, root, columns)
 
-    def tells_more(rows: dict[str, Entry]) -> bool:
+    def tells_more(table: Path, rows: dict[str, Entry]) -> bool:
         pairs = {(name.rpartition("/")[0], entry.label) for name, entry in rows.items()}
         mixed = len(pairs) > len(dict(pairs))
-        return mixed or (unsplit and len(rows_by_split(rows)) > 1)
+        return mixed or (unsplit and len(rows_by_split(table, rows)) > 1)
 
     unsplit = WHOLE in by_path(ids)
-    telling = [table for table, rows in usable.items() if tells_more(rows)]
+    telling = [table for table, rows in usable.items() if tells_more(table, rows)]
     split = [table for table in usable if kind_of(table.stem)]
     return split if len(split) > 1 and (unsplit or telling) else telling

@@ -17,7 +17,7 @@ ELSEWHERE = r"/|~|\.\./|\w+:"  # how a path starts that does not lie below the t
 
 def loose(name: str) -> str:
     # A spreadsheet drops the zeros in front of a number.
-    return normalize("NFC", name).casefold().lstrip("0")
+    return normalize("NFKC", name).casefold().lstrip("0")
 
 
 def tails(name: str) -> list[str]:

@@ -21,9 +21,9 @@ Splits = Mapping[str, Callable[[Request], ImageSet]]  # by name, how to read eac
 
 
 def kind_of(name: str) -> str | None:
-    """Of a name such as `valid`, `train2017`, `seg_test` or `default/test`."""
-    words = re.findall("t10k|[a-z]+", name.rpartition("/")[2].lower())
-    kinds = {KINDS[word] for word in words if word in KINDS}
+    """Of a name such as `valid`, `train2017`, `seg_test`, `PublicTest` or `default/test`."""
+    words = re.findall("t10k|[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name.rpartition("/")[2])
+    kinds = {KINDS[word.lower()] for word in words if word.lower() in KINDS}
     return kinds.pop() if len(kinds) == 1 else None
 
 

@@ -85,7 +85,7 @@ def table_splits(
     parts: dict[str, tuple[Path, dict[str, Entry]]] = {}
     for table in tables:
         rows = listed(table, root, columns)
-        groups = {table.stem: list(rows)} if len(tables) > 1 else rows_by_split(rows)
+        groups = {table.stem: list(rows)} if len(tables) > 1 else rows_by_split(table, rows)
         parts |= {name: (table, {n: rows[n] for n in ids}) for name, ids in groups.items()}
     every = [entry.label for _, rows in parts.values() for entry in rows.values()]
     numbers = 2 * sum(bool(re.fullmatch(NUMBER, cell)) for cell in every) > len(every)
@@ -107,12 +107,17 @@ def table_splits(
     return {name: partial(read, *part) for name, part in parts.items()}
 
 
-def rows_by_split(rows: dict[str, Entry]) -> dict[str, list[str]]:
+def rows_by_split(table: Path, rows: dict[str, Entry]) -> dict[str, list[str]]:
     """By the table's own column of splits, or by the images' folders."""
-    groups = defaultdict(list)
-    for name, entry in rows.items():
-        groups[entry.split.lower()].append(name)
-    if len(groups) > 1 and all(map(kind_of, groups)):
+    if len({kind_of(entry.split) for entry in rows.values()} - {None}) > 1:
+        groups, spellings = defaultdict(list), dict[str, str]()
+        for name, entry in rows.items():
+            if not kind_of(entry.split):
+                raise InputError(
+                    f"{table}, line {entry.line}: {entry.split!r} is no split; "
+                    "write train, validation or test, or delete the row."
+                )
+            groups[spellings.setdefault(key(entry.split), entry.split)].append(name)
         return groups
     (folder, *others) = {top_folder(name) for name in rows}
     return {folder: list(rows)} if kind_of(folder) and not others else by_path(list(rows))
