@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
+import transformers as hf
 import typer.main
 from PIL import Image
 from safetensors.torch import save_file
@@ -35,7 +36,7 @@ NUMBERS = [
     "inf", "-inf", "1/0", "0/0", "-1/255", "9" * 30, "9" * 5000, "-" + "9" * 30, "²", "1,", "1_0",
     "",
 ]  # fmt: skip
-MODELS = """import sys, torch, toys
+MODELS = """import sys, torch, detectors, toys
 from torch import nn
 def linear(): return toys.linear()
 def any_size(): return nn.Sequential(nn.AdaptiveAvgPool2d(8), toys.linear())
@@ -58,10 +59,24 @@ def decisions(): return through(lambda z: z.argmax(1))
 def nothing(): return through(lambda z: None)
 def no_classes(): return through(lambda z: z[:, :0])
 def identity(): return nn.Identity()
+def boxes(**changes):
+    model = detectors.Quarters()
+    return lambda images: [found | changes for found in model(images)]
+def nan_boxes(): return boxes(candidate_boxes=torch.full((4, 4), torch.nan))
+def one_box(**changes):
+    usual = dict(boxes=torch.ones(1, 4), labels=torch.ones(1), scores=torch.ones(1))
+    return lambda images: [usual | changes for _ in images]
+def negative_label(): return one_box(labels=torch.tensor([-1]))
+def huge_label(): return one_box(labels=torch.tensor([2**40]))
+def nan_score(): return one_box(scores=torch.tensor([torch.nan]))
+def infinite_box(): return one_box(boxes=torch.tensor([[0, 0, torch.inf, -1]]))
+def listed_logits(): return boxes(candidate_logits=[[0.0] * 3] * 4)
+def few_logits(): return boxes(candidate_logits=torch.zeros(4, 1))
+def no_logits(): return boxes(candidate_logits=torch.zeros(4, 0))
 def exits(): sys.exit(1)
 def fails(): raise ValueError("\\x1b[31m\\nred")
 """
-SOUND_MODELS = ["net.py:linear", "net.py:any_size", "net.py:named"]
+SOUND_MODELS = ["net.py:linear", "net.py:any_size", "net.py:named", "hf:vit"]
 ODD_MODELS = [
     *(f"net.py:{line[4 : line.index('(')]}" for line in MODELS.splitlines() if line[:3] == "def"),
     "net.py", "net.py:", "w.pt", "none.pt2", "timm:", "timm:none", "torchvision:none", "hf:classes",
@@ -69,7 +84,7 @@ ODD_MODELS = [
 ]  # fmt: skip
 DATA = [
     "set.npz", "set.npy", "classes", "loose", "loose/0.png", "table.csv", "set.parquet",
-    "t10k-images-idx3-ubyte.gz",
+    "t10k-images-idx3-ubyte.gz", "splits", "keras.npz",
 ]  # fmt: skip
 OPTIONS = {name for method in METHODS.values() for name in method.options} | {"beta", "weight"}
 # Values that users mean, by the option's name. Any other option gets those of its type.
@@ -104,10 +119,13 @@ def write_files():
     labels, pixels = toys.classes(toys.linear(), x).numpy(), (255 * x).round().byte()
     images = pixels.permute(0, 2, 3, 1).numpy()
     np.savez("set.npz", images=images, labels=labels)
+    halves = {"x_train": images[:6], "y_train": labels[:6], "x_test": images[6:]}
+    np.savez("keras.npz", **halves, y_test=labels[6:])
     for name, values in {"set": images, "labels": labels, "v": x[0].numpy() / 50}.items():
         np.save(f"{name}.npy", values)
     for place, (image, label) in enumerate(zip(images, labels, strict=True)):
-        for folder in Path("loose"), Path("classes", str(label)):
+        split = Path("splits", "train" if place % 3 else "test", "ab"[place % 2])
+        for folder in Path("loose"), Path("classes", str(label)), split:
             folder.mkdir(parents=True, exist_ok=True)
             (folder / f"{place}.png").write_bytes(png(image))
     lines = (f"loose/{place}.png,{label}\n" for place, label in enumerate(labels))
@@ -120,6 +138,12 @@ def write_files():
     Path("mask.png").write_bytes(png(images[0, ..., 0]))
     torch.save(toys.linear().state_dict(), "w.pt")
     save_file(toys.linear().state_dict(), "w.safetensors")
+    config = hf.ViTConfig(
+        hidden_size=4, num_hidden_layers=1, num_attention_heads=1, intermediate_size=4,
+        image_size=8, patch_size=4, num_labels=5, initializer_range=0.3,
+    )  # fmt: skip
+    hf.ViTForImageClassification(config).save_pretrained("vit")
+    hf.ViTImageProcessor(size={"height": 8, "width": 8}).save_pretrained("vit")
     Path("net.py").write_text(MODELS)
     truth = [{"boxes": torch.tensor([[0.0, 0, 6, 4]]), "labels": torch.tensor([1])}] * 4
     scenes = [detectors.scene({0: 1})] * 4
@@ -149,7 +173,8 @@ class Generator(random.Random):
         for key in self.sample(list(parameters), self.choice([0, 1, 1, 2])):
             if (value := self.wild(parameters[key])) not in NEVER.get(key, ()):
                 given[key] = value
-        files = [value for key, value in given.items() if key != "model" and is_there(value)]
+        named = (value.removeprefix("hf:") for value in given.values())
+        files = [file for file in named if file in map(str, Path().iterdir()) and file != "net.py"]
         if files and self.random() < 0.45:
             self.spoil(Path(self.choice(files)))
         words = [name]
@@ -274,9 +299,7 @@ class Generator(random.Random):
     def odd_pt(self, path):
         state = toys.linear().state_dict()
         odd = [torch.zeros(()), torch.full((5,), torch.nan), torch.zeros(5).to_sparse(), *CELLS]
-        state[self.choice(["1.bias", "model", 3, self.name()[:1].isascii()])] = self.choice(odd)
+        state[self.choice(["1.bias", "model", 3, self.name().replace("\udcff", "")])] = self.choice(
+            odd
+        )
         torch.save(self.choice([state, state, torch.zeros(1)]), path)
-
-
-def is_there(value):
-    return value in {str(path) for path in Path().iterdir()}

@@ -78,6 +78,16 @@ def test_any_command_line_on_any_files(run, seed):
             assert len(told) == 1 and re.fullmatch(r"yoao: .+\.", told[0]), story
 
 
+@pytest.mark.parametrize(
+    "change",
+    [f"--model={model}" for model in hostile.SOUND_MODELS]
+    + [f"--data={data}" for data in hostile.DATA],
+)
+def test_the_sound_inputs_are_taken(run, change):
+    """Or the test above would see nothing but refusals."""
+    assert run(["attack", "--model=net.py:linear", "--data=set.npz", "--out=run", change])[0] == 0
+
+
 CRASHING = """import sys, toys
 def build():
     model, passes = toys.linear(), []

@@ -1,5 +1,6 @@
 """What the loaders of published models share."""
 
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -11,9 +12,11 @@ def fetching(spec: str, host: str | None) -> Iterator[None]:
     """Around another library's loader. `host` is None where nothing is downloaded."""
     try:
         yield
-    except InputError:
-        raise
     except Exception as error:
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        # Our own errors are either clear already, or faults that must not pass for bad input.
+        if frame.f_globals.get("__name__", "").startswith("yoao."):
+            raise
         if host is None:
             raise InputError(
                 f"{spec} cannot be loaded ({brief(error)}); check its files and any weights."

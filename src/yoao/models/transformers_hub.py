@@ -1,7 +1,8 @@
 """Hugging Face's classifiers and detectors, with their preprocessing and class names."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from typing import Any
 
@@ -105,19 +106,27 @@ def fine_tuned(kind: Any, config: Any, checkpoint: Checkpoint, detects: bool) ->
     return complete(type(blank), None, checkpoint.path, config=config, state_dict=tensors)
 
 
-def complete(kind: Any, name: str | None, title: object, **options: Any) -> nn.Module:
-    """transformers would fill any missing weights with random numbers."""
+@contextmanager
+def quiet(downloads: bool) -> Iterator[None]:
+    """Without transformers' report on the weights, and without a bar unless it may download."""
     from transformers.utils import logging
 
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()  # Its own report on the weights is checked below.
-    try:
+    with ExitStack() as stack:
+        stack.callback(logging.set_verbosity, logging.get_verbosity())
+        logging.set_verbosity_error()
+        if logging.is_progress_bar_enabled() and not downloads:
+            stack.callback(logging.enable_progress_bar)
+            logging.disable_progress_bar()
+        yield
+
+
+def complete(kind: Any, name: str | None, title: object, **options: Any) -> nn.Module:
+    """transformers would fill any missing weights with random numbers."""
+    with quiet(downloads=name is not None and not expanded(name).is_dir()):
         network, loading = kind.from_pretrained(
             name, trust_remote_code=False, use_kernels=False, output_loading_info=True,
             ignore_mismatched_sizes=True, **options,
         )  # fmt: skip
-    finally:
-        logging.set_verbosity(verbosity)
     missing = [key for key in loading["missing_keys"] if "num_batches" not in key]
     if missing and all(key.startswith("classifier") for key in missing):
         raise InputError(f"{title} has no trained {min(missing)}, so it {FEATURES}.")
