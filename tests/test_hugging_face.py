@@ -121,6 +121,8 @@ def test_an_unusual_processor(kind):
 def test_what_cannot_be_loaded_is_not_blamed_on_the_connection():
     with pytest.raises(yoao.InputError, match="does not just resize and normalise 4 channels"):
         yoao.load_model(saved(resnet(num_channels=4)))
+    with pytest.raises(yoao.InputError, match="fails on an image"):
+        yoao.load_model(saved(resnet(), hf.ViTImageProcessor(image_mean=[0.5, 0.5])))
     Path("saved/preprocessor_config.json").unlink()
     with pytest.raises(yoao.InputError, match=r"cannot be loaded.*check its files"):
         yoao.load_model("hf:saved")

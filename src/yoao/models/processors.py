@@ -59,14 +59,18 @@ class Processing:
         return pixels.flip(0) if self.reversed_channels else pixels
 
     def _centre(self, colour: str) -> Tensor:
-        try:
-            values = self._process(Image.new(self.mode, SQUARE, colour))
-            return values[:, values.shape[1] // 2, values.shape[2] // 2]
-        except (ValueError, TypeError, LookupError, RuntimeError) as error:
-            raise self._unusable(f"makes no tensor of pixels ({brief(error)})") from error
+        values = self._process(Image.new(self.mode, SQUARE, colour))
+        return values[:, values.shape[1] // 2, values.shape[2] // 2]
 
     def _process(self, picture: Image.Image) -> Tensor:
-        return self.processor(picture, return_tensors="pt")["pixel_values"][0].double()
+        try:
+            values = self.processor(picture, return_tensors="pt")["pixel_values"][0]
+        except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
+            size = f"{picture.height} x {picture.width}"
+            raise self._unusable(f"fails on an image of {size} ({brief(error)})") from error
+        if values.ndim != 3 or not values.numel():
+            raise self._unusable(f"gives no image, but a tensor of shape {tuple(values.shape)}")
+        return values.double()
 
     def _unusable(self, cause: str) -> InputError:
         return InputError(

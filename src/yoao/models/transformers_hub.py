@@ -30,7 +30,7 @@ def from_hugging_face(name: str, checkpoint: Weights | None) -> nn.Module:
             reach_hub(name, "config.json")
         config = AutoConfig.from_pretrained(source, trust_remote_code=False)
         without_hub_kernels(config, name)
-        detects = any(name.endswith("ForObjectDetection") for name in config.architectures or ())
+        detects = "ForObjectDetection" in str(config.architectures)
         if detects and hasattr(config, "text_config"):
             raise InputError(
                 f"hf:{name} needs a text prompt; give it one in an adapter of your own."
