@@ -39,7 +39,7 @@ NUMBERS = [
 MODELS = """import sys, torch, detectors, toys
 from torch import nn
 def linear(): return toys.linear()
-def any_size(): return nn.Sequential(nn.AdaptiveAvgPool2d(8), toys.linear())
+def any_size(): return nn.Sequential(nn.AdaptiveAvgPool3d((3, 8, 8)), toys.linear())
 def naming(*names): model = linear(); model.class_names = names; return model
 def named(): return naming("\\x1b[31m", "=1", "", "$x^$", "[/b]")
 def few_names(): return naming("a")
@@ -124,7 +124,7 @@ def write_files():
     for name, values in {"set": images, "labels": labels, "v": x[0].numpy() / 50}.items():
         np.save(f"{name}.npy", values)
     for place, (image, label) in enumerate(zip(images, labels, strict=True)):
-        split = Path("splits", "train" if place % 3 else "test", "ab"[place % 2])
+        split = Path("splits", "train" if place % 3 else "test", str(place % 2))
         for folder in Path("loose"), Path("classes", str(label)), split:
             folder.mkdir(parents=True, exist_ok=True)
             (folder / f"{place}.png").write_bytes(png(image))

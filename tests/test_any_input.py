@@ -85,7 +85,7 @@ def test_any_command_line_on_any_files(run, seed):
 )
 def test_the_sound_inputs_are_taken(run, change):
     """Or the test above would see nothing but refusals."""
-    assert run(["attack", "--model=net.py:linear", "--data=set.npz", "--out=run", change])[0] == 0
+    assert run(["attack", "--model=net.py:any_size", "--data=set.npz", "--out=run", change])[0] == 0
 
 
 CRASHING = """import sys, toys

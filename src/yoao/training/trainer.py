@@ -197,7 +197,7 @@ class Trainer:
                         best = climb(
                             problem, problem.x + noise(problem) / 2, 10, smoothing=smoothing
                         )
-                        problem = problem[problem.all_rows()[best.margin >= 0]]
+                        problem = problem[problem.all_rows()[best.lead >= 0]]
                 robust += len(problem)
         return right / len(self.held_out), robust / len(self.held_out)
 
