@@ -102,6 +102,8 @@ def test_a_resize_keeps_the_depth():
     assert abs(deep(yoao.load_data("a.png", size=32)) - ImageOps.fit(floats, (32, 32))).max() <= 0.5
     model, own = toys.linear(), v2.Compose([v2.Resize(40), v2.CenterCrop(32), v2.PILToTensor()])
     model.preprocessing = Preprocessing((1, 32, 32), own, "")
+    assert abs(deep(yoao.load_data("a.png", model)) - own(floats)[0].numpy()).max() <= 0.5
+    model.preprocessing = Preprocessing((1, 32, 32), lambda p: own(p.convert("L")), "")
     # In 8 bits the whole scan would lie within one level, of 257.
     assert abs(deep(yoao.load_data("a.png", model)) - own(floats)[0].numpy()).max() < 2
 
@@ -175,5 +177,9 @@ def test_a_photo_too_large_for_the_memory_is_refused_before_any_work(command, mo
     status, printed = command("--full-size", "--size", "8", data="photos")
     assert status == 2 and re.search(r"z.ppm needs .* GB.* shrink it to 13,\d{3},\d{3}", printed)
     assert not Path("run").exists()
+    Path("photos/z.ppm").write_bytes(b"P6 4032 3024 255 ")
+    assert command("--full-size", "--size", "8", data="photos", out="fits")[0] == 0
+    hungry = "--full-size", "--size", "8", "--method", "deepfool"
+    assert "shrink it to 7," in command(*hungry, data="photos")[1]
     Path("photos/z.ppm").write_bytes(b"P6 9000 8000 255 ")
     assert "64,000,000 pixels" in command("--full-size", "--size", "8", data="photos")[1]

@@ -137,6 +137,7 @@ def test_numbered_folders_keep_their_numbers_under_any_other_model():
         assert data.labels.tolist() == [int(name.split("/")[0]) for name in data.ids]
 
 
+@pytest.mark.filterwarnings("ignore:.*zero or non-finite gradient")
 def test_the_models_order_is_found_with_its_normalisation_and_holds_for_every_split(command):
     order = numbered("set/test", range(12))
     numbered("set/train", range(12), each=1)

@@ -17,7 +17,8 @@ def read_images(
     model: Model, options: Any, path: Path, labels: Path | None, limit: int | None
 ) -> ImageSet:
     columns = Columns(options.image_column, options.label_column, options.label_offset)
-    request = Request(model, options.size, limit, getattr(options, "full_size", False))
+    full_size, method = getattr(options, "full_size", False), getattr(options, "method", None)
+    request = Request(model, options.size, limit, full_size, method=method)
     bounds = values.parse_bounds(options.bounds)
     data = load(path, labels, columns, request).mapped(lambda part: replace(part, bounds=bounds))
     return in_models_order(data, model, values.parse_normalize(options.normalize))

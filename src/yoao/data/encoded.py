@@ -31,6 +31,7 @@ class Request:
     unresized: bool = False  # likewise, for a detector, which resizes for itself
     upright: bool = True  # whether to turn each photo by its EXIF tag
     split: str | None = None
+    method: str | None = None  # of an attack at full size, whose memory depends on it
 
     def __post_init__(self) -> None:
         if self.limit is not None and self.limit < 1:
@@ -124,5 +125,6 @@ def from_encoded(
     ).limited(request.limit)  # fmt: skip
     if own_sizes:
         kept = set(data.ids)
-        check_sizes((name, locate(row)) for row, name in enumerate(ids) if name in kept)
+        photos = ((name, locate(row)) for row, name in enumerate(ids) if name in kept)
+        check_sizes(photos, request.method)
     return data

@@ -1,6 +1,7 @@
 """Brings pictures to the channels and size that a model takes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 from yoao.data.depth import DEEP
 from yoao.data.pictures import Picture, channels_first, with_channels
-from yoao.data.resampling import resized_like
+from yoao.data.resampling import Loader, resized_like
 from yoao.errors import InputError
 from yoao.models.pretrained import Preprocessing
 
@@ -21,9 +22,8 @@ LARGEST_SIZE = 8000  # a side of the largest photo that an attack takes
 @dataclass(frozen=True)
 class Fitting:
     shape: tuple[int, ...]
-    resize: Callable[[Image.Image], Tensor] | None  # None if all must have the size already
+    resize: Loader | None  # None if all must have the size already
     description: str
-    takes_floats: bool = False  # whether `resize` also works on Pillow's mode F
 
     @classmethod
     def choose(cls, model: Any, size: int | None, found: Sequence[int]) -> "Fitting":
@@ -41,7 +41,7 @@ class Fitting:
                 return channels_first(ImageOps.fit(picture, (size, size)))
 
             text = f"bicubic resize and centre crop to {size} x {size}"
-            return cls((channels, size, size), resize, f"{text}, unless already that size", True)
+            return cls((channels, size, size), resize, f"{text}, unless already that size")
         if own:
             return cls(tuple(own.shape), own.resize, f"{own.description}, unless already that size")
         return cls((channels, *found[1:]), None, f"no resize: {found[1]} x {found[2]}")
@@ -61,14 +61,18 @@ class Fitting:
                 f"{name} is {height} x {width}, but the first image is "
                 f"{self.shape[1]} x {self.shape[2]}; give the model's input size with --size."
             )
-        if not isinstance(picture, Tensor):
-            return self.resize(picture)
-        if self.takes_floats:
-            planes = np.ascontiguousarray(picture, np.float32)
-            levels = torch.cat([self.resize(Image.fromarray(plane)) for plane in planes])
-        else:
-            levels = resized_like(self.resize, picture.float())
-        return levels.round().clamp(0, DEEP - 1).int()
+        if isinstance(picture, Tensor):
+            return resized_at_depth(self.resize, picture).round().clamp(0, DEEP - 1).int()
+        return self.resize(picture)
+
+
+def resized_at_depth(resize: Loader, levels: Tensor) -> Tensor:
+    """Pillow, timm and torchvision resize floats too. A processor that makes bytes is imitated."""
+    with suppress(TypeError, ValueError, RuntimeError):
+        planes = [resize(Image.fromarray(p)) for p in np.ascontiguousarray(levels, np.float32)]
+        if planes[0].is_floating_point() and len(planes[0]) == 1:
+            return torch.cat(planes)
+    return resized_like(resize, levels.float())
 
 
 def first_channels(model: Any) -> int | None:

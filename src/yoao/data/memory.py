@@ -12,6 +12,11 @@ from yoao.errors import InputError
 MOST_PIXELS = 64_000_000
 # Measured, with some room: docs/data.md has the figures.
 BYTES_PER_PIXEL, BYTES_BESIDES = 230, 1_000_000_000
+# These hold a gradient for each rival class, or more copies of the photo.
+BYTES_BY_METHOD = {
+    "apgd": 330, "pifgsmpp": 330, "deepfool": 420, "superdeepfool": 420, "sparsefool": 420,
+    "yoao": 560,
+}  # fmt: skip
 CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
 
 
@@ -29,9 +34,9 @@ def memory() -> int:
     return min(limit for limit in limits if limit > 0)
 
 
-def check_sizes(photos: Iterable[tuple[str, Source]]) -> None:
+def check_sizes(photos: Iterable[tuple[str, Source]], method: str | None) -> None:
     """From the headers, so that a run does not end at its last photo."""
-    there = memory()
+    there, each = memory(), BYTES_BY_METHOD.get(method or "", BYTES_PER_PIXEL)
     for name, source in photos:
         try:
             with opened(source) as file:
@@ -43,8 +48,8 @@ def check_sizes(photos: Iterable[tuple[str, Source]]) -> None:
                 f"{name} has over {MOST_PIXELS:,} pixels, the limit for an attack at full size; "
                 "shrink it first."
             )
-        if (needed := BYTES_BESIDES + BYTES_PER_PIXEL * pixels) > there:
-            fitting = max(there - BYTES_BESIDES, 0) // BYTES_PER_PIXEL
+        if (needed := BYTES_BESIDES + each * pixels) > there:
+            fitting = max(there - BYTES_BESIDES, 0) // each
             raise InputError(
                 f"{name} needs {needed / 1e9:.1f} GB for an attack at full size, and there are "
                 f"{there / 1e9:.1f}; shrink it to {fitting:,} pixels, or use more memory."
