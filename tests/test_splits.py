@@ -233,6 +233,13 @@ def test_learning_from_the_test_inputs_is_refused(command, name, test):
     assert status == 2 and "in the training data" in printed and not Path("run").exists()
 
 
+def test_the_examples_of_a_split_keep_their_labels(command):
+    command(data=a_table_each())
+    assert command(data="run/images", out="again")[0] == 0
+    assert summary("again")["already_wrong"] == summary()["fooled"] > 0
+    assert "name its examples" in command(data="run", out="other")[1]
+
+
 def test_a_stray_copy_is_left_out_of_training(command):
     images, test = noise(60, 1), noise(60, 2)
     test[7], labels = images[3], np.arange(60) % 5

@@ -8,8 +8,16 @@ from functools import partial
 from pathlib import Path
 
 from yoao.data.encoded import Request
-from yoao.data.folders import class_folders, entries, from_folders, top_folder, unlabelled
+from yoao.data.folders import (
+    class_folders,
+    entries,
+    from_folders,
+    labels_of_examples,
+    top_folder,
+    unlabelled,
+)
 from yoao.data.imageset import ImageSet
+from yoao.data.outputs import outputs_in
 from yoao.data.paths import loose, stem
 from yoao.data.splits import TRAIN, WHOLE, Splits, by_folder, by_path, chosen, kind_of
 from yoao.data.tables import (
@@ -34,8 +42,12 @@ def folder_splits(
     root: Path, ids: Sequence[str], columns: Columns, others: Collection[str] = ()
 ) -> Splits:
     """`ids` are the images below `root`, and `others` the classes of any splits beside it."""
+    if not ids and outputs_in(root):
+        raise InputError(f"{root} is a run's folder; name its examples, {root / 'images'}.")
     if not ids:
         raise InputError(f"There are no images in {root}; name a folder of PNG or JPEG files.")
+    if labels_of_examples(root, ids):
+        return {WHOLE: partial(from_folders, root, ids, others, columns.label_offset)}
     tables, groups, tops = (
         own_tables(root, ids, columns),
         by_folder(ids, 0),
@@ -89,16 +101,19 @@ def split_folders(parts: dict[str, tuple[Path, list[str]]], columns: Columns) ->
 
 def own_tables(root: Path, ids: Sequence[str], columns: Columns) -> Splits:
     """The labels in the tables of `root`, unless its class folders tell as much."""
-    stems = {loose(stem(name.rpartition("/")[2])) for name in ids}
-    # Text files named as the images are captions or boxes, and a sample submission is made up.
+    # A sample submission's labels are made up.
     files = [
         file
         for file in entries(root)
         if file.suffix.lower() in (*TABLE_SUFFIXES, *OTHER_FORMS)
-        and (loose(file.stem) not in stems or file.suffix.lower() != ".txt")
         and "submission" not in file.name.lower()
         and file.is_file()
     ]
+    if not files:
+        return {}
+    stems = {loose(stem(name.rpartition("/")[2])) for name in ids}
+    # Text files named as the images are captions or boxes.
+    files = [f for f in files if f.suffix.lower() != ".txt" or loose(f.stem) not in stems]
     verdicts = {file: holds_labels(file, stems, columns) for file in files}
     tables = [file for file in files if verdicts[file]]
     classes = {top_folder("/".join(p for p in name.split("/") if not kind_of(p))) for name in ids}
