@@ -11,7 +11,7 @@ from torch import Tensor
 
 from yoao.core.classifier import Normalize
 from yoao.data.classes import look_up
-from yoao.data.depth import DEEP, SHALLOW
+from yoao.data.depth import SHALLOW
 from yoao.data.pictures import as_shares, open_picture, with_channels
 from yoao.errors import InputError, brief
 from yoao.settings import Levels
@@ -37,11 +37,11 @@ def parse_normalize(text: str | None) -> Normalize | None:
 
 
 def parse_levels(text: str) -> Levels:
-    """ "auto" stands for the levels of the data's files, which `Job.on_grid` fills in."""
-    choices: dict[str, Levels] = {"auto": "auto", "256": SHALLOW, "65536": DEEP, "none": None}
+    """`Job.on_grid` replaces "auto" by the levels of the data's files."""
+    choices: dict[str, Levels] = {"auto": "auto", "256": SHALLOW, "none": None}
     if text.lower() not in choices:
         raise InputError(
-            f"--levels must be 256 or 65536, which a PNG file holds, auto or none; not {text!r}."
+            f"--levels must be auto, as in the data's files, 256 or none; not {text!r}."
         )
     return choices[text.lower()]
 

@@ -54,6 +54,8 @@ class Design:
         if eps is None:
             raise InputError("A universal perturbation needs a budget; give eps, such as 10/255.")
         settings = Settings.resolve("pgd", norm, eps, None, {}, **others)
+        if isinstance(settings.targets, int):
+            check_whole("targets", settings.targets, least=0)
         if settings.targets is not None and torch.as_tensor(settings.targets).numel() != 1:
             raise InputError("One perturbation has one target; give a single class.")
         if method != "gradient":
