@@ -39,17 +39,24 @@ def literal(value: Any) -> Any:
     return value
 
 
+def tell(message: str) -> None:
+    if message:
+        print(f"yoao: {inert(message)}", file=sys.stderr)
+
+
 def add_command(name: str, fields: type) -> None:
     """`yoao NAME` takes the fields of a dataclass, and hands it to cli/NAME.py's `run_NAME`."""
 
-    def from_keywords(**values: Any) -> tuple[int, str]:
+    def from_keywords(**values: Any) -> None:
         try:
             run = getattr(import_module(f"yoao.cli.{name}"), f"run_{name}")
-            return launch(run, fields(**{name: literal(v) for name, v in values.items()}))
+            status, message = launch(run, fields(**{key: literal(v) for key, v in values.items()}))
         except (Exception, SystemExit):
             # Not bad input, but a fault in the model's code or in ours, which the trace locates.
             print_report(traceback.format_exc())
-            return CRASHED, "The run crashed, in the model or in yoao, where the trace above ends."
+            status, message = CRASHED, "The run crashed, in the model or in yoao, as traced above."
+        tell(message)
+        raise typer.Exit(status)
 
     signature = inspect.signature(fields)
     from_keywords.__signature__ = signature  # type: ignore[attr-defined]
@@ -68,16 +75,6 @@ add_command("reproduce", options.ReproduceOptions)
 add_command("demo", options.DemoOptions)
 
 
-def outcome() -> tuple[int, str]:
-    """The exit status, and what went wrong."""
-    try:
-        ended = app(prog_name="yoao", standalone_mode=False)
-    except UsageError as error:
-        text = " ".join(error.format_message().split()).rstrip(".?")  # empty once help is shown
-        return 2, text and f"{text}; see {error.ctx.command_path if error.ctx else 'yoao'} --help."
-    return (ended, "") if isinstance(ended, int) else ended
-
-
 def main() -> None:
     # The imports make a million objects that last, which the collector would walk again and again,
     # and once more at the exit.
@@ -85,7 +82,9 @@ def main() -> None:
     atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name need not fit the terminal's encoding.
         sys.stdout.reconfigure(errors="replace")
-    status, message = outcome()
-    if message:
-        print(f"yoao: {inert(message)}", file=sys.stderr)
-    sys.exit(status)
+    try:
+        sys.exit(app(prog_name="yoao", standalone_mode=False))
+    except UsageError as error:
+        text = " ".join(error.format_message().split()).rstrip(".?")  # empty once help is shown
+        tell(text and f"{text}; see {error.ctx.command_path if error.ctx else 'yoao'} --help.")
+        sys.exit(2)

@@ -87,7 +87,7 @@ def class_index(given: Any, names: Sequence[str] | None) -> int:
     if isinstance(given, str) and (found := look_up([given], names or ())):
         return found[given]
     text = str(int(given) if isinstance(given, Integral | Tensor) else given).strip()
-    if not text.isdecimal():
+    if not text.isdecimal() or len(text) > 18:  # A label is a 64-bit integer.
         raise InputError(f"The detector has no single class named {given!r}; give its index.")
     return int(text)
 
