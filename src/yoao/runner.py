@@ -95,11 +95,12 @@ class Runner:
         with ExitStack() as stack:
             for classifier in filter(None, (self.substitute, self.classifier)):
                 stack.enter_context(classifier.borrowed(self.settings.seed))
-            stack.enter_context(reusing_freed_memory())
+            stack.enter_context(reusing_freed_memory(large_blocks=not self.own_sizes))
             for samples in stream:
                 outcome = self.solve(samples)
                 outcome.result = outcome.result.to(samples.inputs.device)
                 receive(outcome)
+                del outcome, samples  # A photo at full size is too large to keep during the next.
 
     def try_one(self) -> None:
         """Meets any fault of the model or the settings on the first input, and warms them up."""

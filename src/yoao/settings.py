@@ -17,6 +17,7 @@ from yoao.attacks.custom import AttackFunction, run_custom
 from yoao.attacks.method import Method, free
 from yoao.core.classifier import Model, Normalize
 from yoao.core.norms import NORMS, Norm
+from yoao.core.samples import as_tensor
 from yoao.core.threat import span_of
 from yoao.errors import InputError
 
@@ -92,8 +93,8 @@ class Settings:
             raise InputError(f"cache_gb must be a size above 0, not {self.cache_gb!r}.")
         if self.bounds is not None and not is_range(self.bounds):
             raise InputError(f"bounds must be (low, high) or None, not {self.bounds!r}.")
-        if self.normalize is not None and len(self.normalize) != 2:
-            raise InputError("normalize must be a pair: (mean, std).")
+        if self.normalize is not None and not are_statistics(self.normalize):
+            raise InputError("normalize must be a pair, (mean, std), of finite numbers.")
         if self.levels not in ("auto", None):
             check_whole("levels", self.levels, least=2)
             if self.bounds is None:
@@ -163,6 +164,10 @@ def check_whole(name: str, value: Any, least: int, most: int = MOST_COUNT) -> No
         raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
     if int(value) > most:
         raise InputError(f"{name} is too large; give at most {most:,}.")
+
+
+def are_statistics(pair: Any) -> bool:
+    return len(pair) == 2 and all(as_tensor(part, "statistics").isfinite().all() for part in pair)
 
 
 def is_range(bounds: Any) -> bool:

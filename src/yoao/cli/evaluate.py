@@ -30,16 +30,16 @@ def run_evaluate(options: EvaluateOptions) -> int:
             settings = replace(plan.settings, substitute=job.load(options.substitute))
             plan = replace(plan, settings=settings)
         evaluate_into(job.folder, job, plan, options.overwrite)
-    if not job.team.leads:
-        return 0
-    summary = job.folder.summary()
-    if options.json:
-        print(json.dumps(summary, indent=2))
-    else:
-        print_evaluation(job.folder, job.folder)
-    if summary["passed"] is False:
-        say(why_not_passed(summary), "red", stderr=True)
-    return int(summary["passed"] is False)
+        if not job.team.leads:
+            return 0
+        summary = job.folder.summary()
+        if options.json:
+            print(json.dumps(summary, indent=2))
+        else:
+            print_evaluation(job.folder, job.folder)
+        if summary["passed"] is False:
+            say(why_not_passed(summary), "red", stderr=True)
+        return int(summary["passed"] is False)
 
 
 def why_not_passed(summary: dict[str, Any]) -> str:

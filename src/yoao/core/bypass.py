@@ -21,7 +21,7 @@ def name_of(func: Callable[..., Any]) -> str:
 
 
 def with_gradient_of(value: Tensor, stand_in: Tensor) -> Tensor:
-    return value.detach() + (stand_in - stand_in.detach())
+    return value.data + (stand_in - stand_in.data)  # Not `detach`, which a Bypass undoes.
 
 
 class Bypass(TorchFunctionMode):

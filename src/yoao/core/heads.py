@@ -20,6 +20,7 @@ from yoao.core.norms import TINY
 TRIAL_ROWS = 24  # A head that shifts one class passes each trial row half the time.
 NEAR_TIE = 1e-3  # the lead of a trial row's winner, as a share of the scores' deviation
 MOST_CANDIDATES = 8
+CUTS = "numpy", "__array__", "tolist"  # No gradient comes back through these.
 Forward = Callable[[Tensor], Tensor]  # from inputs to what the model returns for them
 
 
@@ -42,12 +43,16 @@ class Taps(TorchFunctionMode):
         call = args, kwargs or {}
         for value in filter(self._fits, tree_leaves(call)):
             if self.swap and self.swap[0] == len(self.found):
-                self._swapped = value
+                self._swapped = value.clone()
             self.found.append((name_of(func), value.clone()))  # A head may work in place.
-        if self.swap and self._swapped is not None:
-            new = self.swap[1]
-            call = tree_map(lambda value: new if value is self._swapped else value, call)
-        return func(*call[0], **call[1])
+        args, kwargs = tree_map(self._replaced, call) if self.swap else call
+        return func(*args, **kwargs)
+
+    def _replaced(self, value: Any) -> Any:
+        """By value, since a model may work the same scores out twice."""
+        if self.swap and self._swapped is not None and self._fits(value):
+            return self.swap[1] if value.equal(self._swapped) else value
+        return value
 
     def _fits(self, value: Any) -> bool:
         plain = isinstance(value, Tensor) and not isinstance(value, nn.Parameter)
@@ -75,7 +80,7 @@ class Head:
 
 def deciding_as(answer: Tensor, scores: Tensor) -> Tensor:
     """`scores`, with the answer's class just on top. They differ where saturation makes a tie."""
-    winner, plain = answer.argmax(1), scores.detach()
+    winner, plain = answer.argmax(1), scores.data
     top = plain.amax(1)
     lift = top - logit(plain, winner) + 4 * torch.finfo(top.dtype).eps * top.abs() + TINY
     lift = lift.where(plain.argmax(1) != winner, 0).where(~answer.isnan().any(1), torch.nan)
@@ -92,7 +97,8 @@ def find_head(forward: Forward, x: Tensor, logits: Tensor, seen: Taps) -> Head |
     for place, (function, scores) in enumerate(found):
         if not picks_a_winner(scores, logits) or any(map(scores.equal, tried)):
             continue
-        if in_proportion(scores, logits) or len(tried) == MOST_CANDIDATES:
+        cut = any(name in CUTS for name, _ in found[place:])
+        if (in_proportion(scores, logits) and not cut) or len(tried) == MOST_CANDIDATES:
             return None
         tried.append(scores)
         trials = -(-TRIAL_ROWS // len(x))

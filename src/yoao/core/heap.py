@@ -10,7 +10,7 @@ MALLOPT = ctypes.CDLL(None).mallopt if platform.libc_ver()[0] == "glibc" else No
 
 
 @contextmanager
-def reusing_freed_memory() -> Iterator[None]:
+def reusing_freed_memory(large_blocks: bool = True) -> Iterator[None]:
     """glibc returns each pass's activations to the system, and the next pass faults them in again.
 
     That can double the time of a forward pass. Afterwards the limits stand where glibc's own
@@ -19,7 +19,8 @@ def reusing_freed_memory() -> Iterator[None]:
     if (mallopt := MALLOPT) is None:
         yield
         return
-    mallopt(M_MMAP_MAX, 0)
+    # Without `large_blocks`, those over 32 MB still go back: a photo's would fragment the heap.
+    mallopt(*((M_MMAP_MAX, 0) if large_blocks else (M_MMAP_THRESHOLD, 32 << 20)))
     mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
     try:
         yield

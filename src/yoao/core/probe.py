@@ -165,8 +165,9 @@ class Probe:
 
         def draw() -> Passes:
             logits, gradients = self._in_batches(run, len(x))
-            self.cost.forwards[rows] += 1
-            self.cost.backwards[rows] += gradients.shape[1] if gradients.ndim == 3 else 1
+            each, ones = gradients.shape[1] if gradients.ndim == 3 else 1, torch.ones_like(rows)
+            self.cost.forwards.index_add_(0, rows, ones)  # Rows may repeat.
+            self.cost.backwards.index_add_(0, rows, ones, alpha=each)
             return logits, gradients
 
         logits, gradients = self._by_any_means(draw, x, smoothing)
@@ -263,7 +264,13 @@ class Probe:
                 stack.enter_context(Smoothing(smoothing, len(x), self.softens_attention))
             if self.substitute:
                 stand_in = self.substitute(x.view(-1, *self.shape).to(self.substitute.device))
-                return with_gradient_of(self._call(x.detach()), stand_in.to(x.device))
+                logits = self._call(x.detach())
+                if stand_in.shape != logits.shape:
+                    raise InputError(
+                        f"The substitute has {stand_in.shape[1]} classes, and the model "
+                        f"{logits.shape[1]}; choose one with the same classes."
+                    )
+                return with_gradient_of(logits, stand_in.to(x.device))
             if self.bypass:
                 stack.enter_context(Bypass())
             if self.stand_in:

@@ -68,13 +68,14 @@ class Problem:
         """The same problem on fewer rows, given as increasing indices."""
         if len(rows) == len(self):
             return self
-        return self._taken(rows)
+        return self.taken(rows)
 
     def repeated(self, times: int) -> "Problem":
         """All the rows, and all again, for trying several points of each in one forward pass."""
-        return self._taken(self.all_rows().repeat(times))
+        return self.taken(self.all_rows().repeat(times))
 
-    def _taken(self, rows: Tensor) -> "Problem":
+    def taken(self, rows: Tensor) -> "Problem":
+        """Any rows, in any order, and any number of times."""
         opening = None if self.opening is None else self.opening[rows]
         parts = self.goal[rows], self.threat[rows], self.clean[rows], opening, self.rows[rows]
         return Problem(self.probe, *parts, self.verdicts)

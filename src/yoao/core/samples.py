@@ -75,9 +75,10 @@ def as_classes(values: Any, name: str) -> Tensor:
     if classes.ndim > 1 and classes.numel() != len(classes):
         raise InputError(
             f"The {name} have shape {tuple(classes.shape)}; pass one class index for each input, "
-            "such as the argmax of one-hot rows."
+            "such as the argmax of one-hot rows; multi-label targets cannot be attacked."
         )
-    whole = classes.long()
-    if (whole != classes).any() or (whole < 0).any():
+    whole = classes.real.long() if classes.is_complex() else classes.long()
+    fractional = classes.is_complex() or (classes.is_floating_point() and (whole != classes).any())
+    if fractional or (whole < 0).any():
         raise InputError(f"The {name} must be class indices: whole numbers from 0.")
     return whole.reshape(-1)

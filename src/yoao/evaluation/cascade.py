@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,20 +19,23 @@ from yoao.core.outputs import spread
 from yoao.core.problem import Problem
 from yoao.core.rows import where
 from yoao.evaluation.black_box import by_differences, class_slopes, search_randomly
+from yoao.evaluation.planes import Planes
 from yoao.evaluation.ranking import Patience, go_down
 from yoao.evaluation.search import Closest, climb, full_step, gap_or_margin, judged, noise
 from yoao.findings import Findings
 
 # Chosen on CIFAR-10 and MNIST test images from the 2,000th on. The dearer a try, the fewer.
-FIRST_STEPS, RIVAL_STEPS, STEPS, QUERIES = 4, 2, 16, 100
+FIRST_STEPS, RIVAL_STEPS, STEPS, QUERIES = 6, 2, 16, 80
 BRIEF = Patience(run=32, odds=0.01, sample=8)
-USUAL = Patience(run=12, odds=0.02, sample=6)
-DEAR = Patience(run=8, odds=0.02)
-QUERYING = Patience(run=16, odds=0.02, sample=4)
+USUAL = Patience(run=16, odds=0.02, sample=6)
+DEAR = Patience(run=8, odds=0.04)
+QUERYING = Patience(run=16, odds=0.04, sample=4)
 # Exact gradients are best in a small ball, and smoothed ones where the entries may move far.
-SMOOTHING = 1.5
+SMOOTHING = 2.0
 # A search is run again, each time so much longer, while it yields so many breaks.
-TURNS, GROWTH, WORTHWHILE = 5, 1.6, 0.2
+TURNS, GROWTH, WORTHWHILE = 4, 1.6, 0.2
+FIRST_PLANES, PLANES_A_CLASS, PLANE_ENTRIES = 16, 24, 2**18
+CLEAR_GAIN = 0.1  # of a lead
 
 # Given some rows' problem, those rows, a rival for each, and a factor on its length.
 Search = Callable[[Problem, Tensor, Tensor, float], Closest]
@@ -56,6 +60,8 @@ class Cascade:
         with accounted("each rival", self.problem, self.findings):
             expected = self.expected_leads()
         self.attack("each rival", BRIEF, self.from_input, expected)
+        if not self.randomised and not self.broken.all():
+            self.with_distant_planes(expected.amin(0).argsort(stable=True))
         norm = self.problem.threat.norm
         if not isinstance(norm, Linf) and not self.randomised:
             # Where each entry may move far, gradients near the input can miss what lies further.
@@ -66,6 +72,40 @@ class Cascade:
         return self.persist(
             {"polish": self.from_best, "restarts": exact, "smoothed restarts": smoothed}, DEAR
         )
+
+    def with_distant_planes(self, classes: Tensor) -> None:
+        """Twice as many each time, while they help or the model is seen to consist of them."""
+        problem, reference = self.problem, self.problem.goal.labels.mode().values
+        count, most = FIRST_PLANES, max(PLANE_ENTRIES // problem.x.shape[1], 1)
+        done, rows = 0, where(~self.broken)
+        with accounted("distant planes", problem, self.findings):
+            own = Planes.at(problem[rows], problem.x[rows], problem.goal.labels[rows], reference)
+        while done < self.more * PLANES_A_CLASS * len(classes) and not self.broken.all():
+            with accounted("distant planes", problem, self.findings):
+                turn = (done + torch.arange(count, device=rows.device)) % len(classes)
+                planes = Planes.far_from(problem, classes[turn], reference)
+            before = self.best.lead.clone()
+            self.try_planes(planes, rows, own)
+            helped = (self.best.lead < before - CLEAR_GAIN).any()
+            if not (helped or planes.are_pieces_of(problem, reference)):
+                return
+            done, count = done + count, min(2 * count, most)
+
+    def try_planes(self, planes: Planes, survivors: Tensor, own: Planes) -> None:
+        def attempt(places: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
+            def search(problem: Problem, rows: Tensor, rivals: Tensor, _: float) -> Closest:
+                start = full_step(problem, own.w[places] - planes.w[chosen])
+                return climb(problem, start, 1, rival=rivals, smoothing=0)
+
+            rows, rivals = survivors[places], planes.classes[chosen]
+            found = self.attack_rows("distant planes", rows, search, rivals)
+            return logit(found.leads, rivals), self.broken[rows]
+
+        leads = planes.leads_of(own, self.problem[survivors])
+        hopeful = (leads < self.best.lead[survivors, None]) & ~self.broken[survivors, None]
+        # A wild prediction must not make all the others seem due.
+        expected = F.leaky_relu(leads.clamp(min=-1), 1e-4).where(hopeful, math.inf)
+        go_down(expected, attempt, USUAL.times(self.more))
 
     def with_averaged_gradients(self) -> None:
         self.attack("averaged gradients", DEAR, partial(self.from_noise, 1, 0.3), length=4)
@@ -78,17 +118,21 @@ class Cascade:
         if from_scratch:
             self.attack("random search", QUERYING, partial(self.randomly, 0.6), length=10)
         narrow, wide = partial(self.randomly, 0.15), partial(self.randomly, 0.4)
-        return self.persist({"random search": narrow, "wide random search": wide}, QUERYING)
+        searches: dict[str, Search] = {"random search": narrow, "wide random search": wide}
+        return self.persist(
+            searches | ({} if from_scratch else {"polish": self.from_best}), QUERYING
+        )
 
     def persist(self, searches: dict[str, Search], patience: Patience) -> Tensor:
         """Takes the searches in turns. Says which rows fell in the last that is allowed."""
         for turn in range(1, TURNS + 1):
             before, worthwhile = self.broken.clone(), min(WORTHWHILE * turn**2 / self.more, 0.99)
-            searches = {
-                name: search
-                for name, search in searches.items()
-                if self.attack(name, patience, search, length=GROWTH**turn) > worthwhile
-            }
+            length = GROWTH**turn
+            yields = [
+                self.attack(name, patience, run, None, length) for name, run in searches.items()
+            ]
+            if max(yields) <= worthwhile:
+                break
         return self.broken & ~before
 
     def attack(
@@ -121,22 +165,13 @@ class Cascade:
         rivals = self.best.leads[rows].argmin(1) if rivals is None else rivals
         with accounted(name, self.problem, self.findings):
             found = search(self.problem[rows], rows, rivals, length * self.more)
+            self.broken[rows] = confirmed(self.problem[rows], found)
+            self.best.lead[rows[self.broken[rows]]] = math.inf  # Its example replaces any point.
             self.best.offer(rows, found)
-            self.confirm(rows[found.lead <= self.best.lead[rows]])
         for row in rows[self.broken[rows]].tolist():
             self.stage[row] = name
         self.findings.add(f"broke/{name}", int(self.broken[rows].sum()))
         return found
-
-    def confirm(self, rows: Tensor) -> None:
-        """A search may use a faster view of the model. Only the model itself breaks a row."""
-        margin = Goal(self.problem.goal.labels[rows]).margin(self.best.logits[rows])
-        doubt = self.problem.probe.doubt * spread(self.problem.clean[rows])
-        if len(rows := rows[margin < doubt]):
-            problem, points = self.problem[rows], self.best.point[rows]
-            real = Closest.at(problem, points, problem.recall(points))
-            self.best.lead[rows], self.best.logits[rows] = real.lead, real.logits
-            self.broken[rows] = Goal(problem.goal.labels).reached(real.logits)
 
     @property
     def randomised(self) -> bool:
@@ -177,8 +212,10 @@ class Cascade:
         return climb(problem, start, steps, rival=rivals, smoothing=smoothing, jitter=jitter)
 
     def from_best(self, problem: Problem, rows: Tensor, rivals: Tensor, length: float) -> Closest:
+        """On the model itself, since the last of a lead is under the tuned view's error."""
         start, steps = self.best.point[rows], math.ceil(STEPS * length)
-        return climb(problem, start, steps, rival=rivals, smoothing=0.2, stride=0.3)
+        with changed(problem.probe, view=None, doubt=0.0):
+            return climb(problem, start, steps, rival=rivals, smoothing=0.2, stride=0.3)
 
     def tight(self, problem: Problem, rows: Tensor, _: Tensor, length: float) -> Closest:
         """The nearest boundary at any distance, brought back into the budget."""
@@ -202,6 +239,19 @@ class Cascade:
         return search_randomly(problem, start, math.ceil(QUERIES * length), widest)
 
 
+def confirmed(problem: Problem, found: Closest) -> Tensor:
+    """Which points fool the model itself. A search may have used a faster view of it.
+
+    Near the boundary, `found` gets the model's own answers.
+    """
+    goal, broken = Goal(problem.goal.labels), torch.zeros_like(problem.rows, dtype=torch.bool)
+    if len(rows := where(goal.margin(found.logits) < problem.probe.doubt * spread(problem.clean))):
+        real = Closest.at(problem[rows], found.point[rows], problem[rows].recall(found.point[rows]))
+        real.leads = real.leads.minimum(found.leads[rows]).maximum(real.lead[:, None])
+        found[rows], broken[rows] = real, goal[rows].reached(real.logits)
+    return broken
+
+
 @contextmanager
 def accounted(name: str, problem: Problem, findings: Findings) -> Iterator[None]:
     """Charges the passes and the time to the stage `name`."""
@@ -215,3 +265,13 @@ def accounted(name: str, problem: Problem, findings: Findings) -> Iterator[None]
     yield
     for meter, value in meters().items():
         findings.add(f"{meter}/{name}", value - before[meter])
+
+
+@contextmanager
+def changed(owner: object, **values: Any) -> Iterator[None]:
+    before = {name: getattr(owner, name) for name in values}
+    vars(owner).update(values)
+    try:
+        yield
+    finally:
+        vars(owner).update(before)

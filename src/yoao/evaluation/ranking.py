@@ -15,6 +15,7 @@ from yoao.core.rows import where
 
 # From some rows and a rival for each: the lead that a search left, and which rows it broke.
 Attempt = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+NOISE = 1e-3  # A gain under this may be rounding.
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ def go_down(expected: Tensor, attempt: Attempt, patience: Patience) -> float:
         due = min(int((leads <= reach).sum()), max(len(gains), patience.run))
         wanted = max(due, patience.run - failures)
         if not len(order) or (sampled and not wanted):
-            return breaks + float((gains > nearest[:, None]).sum()) / max(len(gains), 1)
+            return breaks + float((gains > nearest[:, None] + NOISE).sum()) / max(len(gains), 1)
         if wanted:  # A nearly empty wave costs as much as a small one.
             rows = order[: max(wanted, patience.run // 2)]
         else:

@@ -3,8 +3,6 @@
 A test that fails brings in further search. What is recorded is the doubt that is left after it.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -19,12 +17,12 @@ from yoao.core.rows import where
 from yoao.core.threat import Threat
 from yoao.errors import InputError
 from yoao.evaluation.black_box import MOST_DIFFERENCES, search_randomly
-from yoao.evaluation.cascade import Cascade, accounted
+from yoao.evaluation.cascade import Cascade, accounted, changed
 from yoao.evaluation.checks import MASKED_SHARE
 from yoao.evaluation.search import Closest, climb, full_step, judged, noise
 
 SAMPLE = 12  # survivors, for a test of the gradients
-MASKING_ROWS = 8
+MASKING_ROWS = 12  # spread over four times as many of the closest survivors
 # A short random search has beaten the gradient attacks on a row if it takes off this share more of
 # the lead. Where gradients are sound, it takes off next to nothing.
 MASKED_GAIN = 1e-3
@@ -92,7 +90,7 @@ class Siege:
             return
         sample = self.problem[rows]
         own = sample.margin_gradient(sample.x)[1]
-        with changed(self.probe, **way_back), changed(self.cascade, source=source):
+        with changed(self.probe, view=None, **way_back), changed(self.cascade, source=source):
             try:
                 other = sample.margin_gradient(sample.x)[1]
             except (InputError, RuntimeError):
@@ -127,14 +125,15 @@ class Siege:
     def is_masked(self) -> bool:
         """Whether a short random search improves on the gradient attacks' best points."""
         cascade = self.cascade
-        if cascade.randomised or not len(rows := cascade.closest(MASKING_ROWS)):
+        if cascade.randomised or not len(rows := cascade.closest(4 * MASKING_ROWS)):
             return False  # Noise alone would look like a gain.
+        rows = rows[:: -(-len(rows) // MASKING_ROWS)]
         cascade.best.lead[rows] = judged(self.problem[rows], cascade.best.point[rows]).lead
         before = cascade.best.lead[rows]
         cascade.attack_rows("masking probe", rows, partial(cascade.randomly, 0.15), length=0.4)
         gain = before - cascade.best.lead[rows]
         self.left["masked"] = rows, torch.zeros_like(rows, dtype=torch.bool)
-        return float((gain > MASKED_GAIN * (1 - before)).float().mean()) > MASKED_SHARE
+        return int((gain > MASKED_GAIN * (1 - before)).sum()) >= min(2, len(rows))
 
     def weigh_random_search(self, before: Tensor, late: Tensor) -> None:
         """It settles a doubt of masking if it ran dry, and only added to what gradients found."""
@@ -174,13 +173,3 @@ def scaled(threat: Threat, factor: float) -> Threat:
     assert threat.eps is not None
     radii = None if threat.radii is None else factor * threat.radii
     return replace(threat, eps=factor * threat.eps, radii=radii, levels=None)
-
-
-@contextmanager
-def changed(owner: object, **values: Any) -> Iterator[None]:
-    before = {name: getattr(owner, name) for name in values}
-    vars(owner).update(values)
-    try:
-        yield
-    finally:
-        vars(owner).update(before)

@@ -43,7 +43,7 @@ def evaluation_headline(
     if summary["eight_bit"] is not None:
         how = "within the budget" if summary["budgets"] else "when simply rounded"
         held = f"{summary['eight_bit']} of {summary['fooled']}"
-        figures.append(("Breaks that hold as 8-bit files", held, how))
+        figures.append(("Breaks that hold as image files", held, how))
     statuses = Counter(check["status"] for check in summary["checks"])
     others = f"{statuses['passed']} passed, {statuses['not run']} not run"
     return [
