@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from yoao.core.classifier import Normalize
-from yoao.data.classes import look_up
+from yoao.data.classes import is_index, look_up
 from yoao.data.depth import SHALLOW
 from yoao.data.pictures import as_shares, open_picture, with_channels
 from yoao.errors import InputError, brief
@@ -52,7 +52,7 @@ def parse_target(text: str | None, names: Sequence[str], ids: Sequence[str] | No
     for table in names, ids or ():
         if index := look_up([text], table):
             return index[text]
-    if text.isdecimal():
+    if is_index(text):
         return int(text)
     raise InputError(f"The model has no single class named {text!r}; give the target's index.")
 

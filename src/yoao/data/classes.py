@@ -30,7 +30,7 @@ def class_indices(
     for table in getattr(model, "class_ids", None), known:
         if table and (index := look_up(names, table)):
             return index, None
-    if all(name.isdecimal() for name in names):
+    if all(map(is_index, names)):
         return {name: int(name) for name in names}, None
     if known:
         tables = known, getattr(model, "class_ids", None) or ()
@@ -59,6 +59,11 @@ def class_indices(
             f"name the {kind}s by class index, or give the model a `class_names` list."
         )
     return {name: index for index, name in enumerate(listing)}, listing
+
+
+def is_index(text: str) -> bool:
+    """A longer number would not fit a tensor."""
+    return text.isdecimal() and len(text) <= 18
 
 
 def count_classes(model: Any, shape: Sequence[int]) -> int | None:

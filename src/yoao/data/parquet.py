@@ -4,7 +4,8 @@ import json
 import re
 import threading
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache, partial
 from itertools import accumulate
 from pathlib import Path
@@ -40,14 +41,23 @@ def parquet_splits(root: Path, shards: Sequence[str], columns: Columns) -> Split
     }
 
 
+@contextmanager
+def reading(file: Path) -> Iterator[None]:
+    import pyarrow
+
+    try:
+        yield
+    except (pyarrow.ArrowException, OSError) as error:
+        raise InputError(f"{file} cannot be read ({brief(error)}); fetch it again.") from error
+
+
 def from_parquet(
     files: Sequence[Path], every: Sequence[Path], columns: Columns, request: Request
 ) -> ImageSet:
     """Labels that are words are numbered over `every` split."""
-    import pyarrow
     from pyarrow import parquet
 
-    try:
+    with reading(files[0]):
         footers = [parquet.read_metadata(file) for file in files]
         schema = footers[0].schema.to_arrow_schema()
         image, label = choose_columns(files[0], schema, columns)
@@ -57,8 +67,6 @@ def from_parquet(
             if label in parquet.read_schema(file).names:
                 column = parquet.read_table(file, columns=[label])[label].to_pylist()
                 words |= {word for word in column if word and isinstance(word, str)}
-    except pyarrow.ArrowException as error:
-        raise InputError(f"{files[0]} cannot be read ({brief(error)}); fetch it again.") from error
     groups = [
         (file, group, footer.row_group(group).num_rows)
         for file, footer in zip(files, footers, strict=True)
@@ -73,8 +81,9 @@ def from_parquet(
 
     @lru_cache(max(CACHED_BYTES // group_bytes, 2))
     def cells(place: int) -> Any:
-        with parquet.ParquetFile(groups[place][0]) as file:
-            return file.read_row_group(groups[place][1], [image])[image]
+        path, group, _ = groups[place]
+        with reading(path), parquet.ParquetFile(path) as file:
+            return file.read_row_group(group, [image])[image]
 
     def locate(row: int) -> Path | bytes:
         place = bisect_right(starts, row) - 1

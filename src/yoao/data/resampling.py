@@ -73,6 +73,8 @@ def distances(loader: Loader, shape: torch.Size, axis: int) -> Tensor:
     outputs = np.arange(len(places))
     # The middle half is clear of the edges and of any padding.
     middle = slice(len(places) // 4, len(places) - len(places) // 4)
-    stride, first = np.polyfit(outputs[middle], places[middle], 1)
+    stride, first = length, places[0]  # for a single output, through which no line is fitted
+    if len(places) > 1:
+        stride, first = np.polyfit(outputs[middle], places[middle], 1)
     sources = torch.from_numpy(first + stride * outputs)
     return (sources[:, None] - centres).abs() / max(stride, 1)
