@@ -22,9 +22,7 @@ SHAPES = (3, 8, 8), (1, 12, 12), (3, 6, 10), (20,), (100,)
 
 
 def in_numpy(function):
-    return lambda x: torch.from_numpy(np.ascontiguousarray(function(x.detach().cpu().numpy()))).to(
-        x
-    )
+    return lambda x: torch.from_numpy(function(x.detach().cpu().numpy()).copy()).to(x)
 
 
 def rescaled_gaps(z):

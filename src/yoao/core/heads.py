@@ -4,7 +4,7 @@ Such a head changes no decision, but it flattens the gradient and bends every ma
 reads the scores that go into it. The decision is still read from what the model returns.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +19,7 @@ from yoao.core.norms import TINY
 
 TRIAL_ROWS = 24  # A head that shifts one class passes each trial row half the time.
 NEAR_TIE = 1e-3  # the lead of a trial row's winner, as a share of the scores' deviation
-MOST_CANDIDATES = 8
+RULED_OUT = -1e8
 CUTS = "numpy", "__array__", "tolist"  # No gradient comes back through these.
 Forward = Callable[[Tensor], Tensor]  # from inputs to what the model returns for them
 
@@ -35,6 +35,7 @@ class Taps(TorchFunctionMode):
         super().__init__()
         self.shape, self.swap = shape, swap
         self.found: list[tuple[str, Tensor]] = []
+        self.originals: list[Tensor] = []
         self._swapped: Tensor | None = None
 
     def __torch_function__(
@@ -45,6 +46,7 @@ class Taps(TorchFunctionMode):
             if self.swap and self.swap[0] == len(self.found):
                 self._swapped = value.clone()
             self.found.append((name_of(func), value.clone()))  # A head may work in place.
+            self.originals.append(value)
         args, kwargs = tree_map(self._replaced, call) if self.swap else call
         return func(*args, **kwargs)
 
@@ -92,20 +94,28 @@ def find_head(forward: Forward, x: Tensor, logits: Tensor, seen: Taps) -> Head |
 
     `seen` has watched the pass on `x` that gave `logits`.
     """
-    tried: list[Tensor] = []
-    found = [(function, z) for function, z in seen.found if z.shape == logits.shape]
-    for place, (function, scores) in enumerate(found):
-        if not picks_a_winner(scores, logits) or any(map(scores.equal, tried)):
-            continue
-        cut = any(name in CUTS for name, _ in found[place:])
-        if (in_proportion(scores, logits) and not cut) or len(tried) == MOST_CANDIDATES:
-            return None
-        tried.append(scores)
-        trials = -(-TRIAL_ROWS // len(x))
-        if all(decides(forward, x, place, scores) for _ in range(trials)):
-            later = sum(name == function for name, _ in found[place + 1 :])
+    if next(candidates(seen, logits), None) is None:
+        return None
+    with Taps(logits.shape) as taps:  # That first pass also showed steps that are not the model's.
+        forward(x)
+    for place in candidates(taps, logits):
+        function, scores = taps.found[place]
+        if all(decides(forward, x, place, trial) for trial in trials(scores)):
+            later = sum(name == function for name, _ in taps.found[place + 1 :])
             return Head(function, later, scores.shape[1])
     return None
+
+
+def candidates(taps: Taps, logits: Tensor) -> Iterator[int]:
+    """The places of scores that agree with the `logits`, up to the first that is no better."""
+    for place, (_, scores) in enumerate(taps.found):
+        earlier = zip(taps.originals[:place], taps.found, strict=False)
+        known = any(same is taps.originals[place] and z.equal(scores) for same, (_, z) in earlier)
+        if scores.shape == logits.shape and not known and picks_a_winner(scores, logits):
+            cut = any(name in CUTS for name, _ in taps.found[place:])
+            if in_proportion(scores, logits) and not cut:
+                return
+            yield place
 
 
 def picks_a_winner(scores: Tensor, answer: Tensor) -> bool:
@@ -114,19 +124,31 @@ def picks_a_winner(scores: Tensor, answer: Tensor) -> bool:
 
 def in_proportion(scores: Tensor, logits: Tensor) -> bool:
     """Whether one factor turns each gap between the scores into that between the logits."""
-    a, b = (
-        (z - z.amax(1, keepdim=True)).double().where(logits > -1e8, 0) for z in (scores, logits)
-    )
-    return bool(torch.cosine_similarity(a.flatten(), b.flatten(), 0, TINY) > 1 - 1e-4)
+    finite = logits.isfinite().all(1, keepdim=True) & (logits > RULED_OUT)
+    a, b = ((z - z.amax(1, keepdim=True)).double().where(finite, 0) for z in (scores, logits))
+    factor = (b / a).where(a != 0, torch.nan).nanmedian()
+    rounding = 8 * torch.finfo(scores.dtype).eps * logits.where(finite, 0).abs().amax(1, True)
+    return bool(((b - factor * a).abs() <= 0.01 * b.abs() + rounding).all())
 
 
-def decides(forward: Forward, x: Tensor, place: int, scores: Tensor) -> bool:
-    """Puts random near ties in place of the scores, and sees whether the answer follows them."""
-    size = scores.nan_to_num(0, 0, 0).float().std().clamp(max=1)
-    trial = torch.randn(scores.shape).to(size) * size
-    best, second = trial.topk(2).indices.split(1, 1)
+def trials(scores: Tensor) -> Iterator[Tensor]:
+    """Random scores far under and far over the real ones, and then near ties."""
+    plain = scores.nan_to_num(0, 0, 0).float()
+    for side in -1, 1:
+        # Any other way from the input to the answer takes over on one side.
+        far = 4 * plain.abs().max().clamp(max=1e3) * (side + torch.rand(scores.shape).to(plain) / 2)
+        yield far.to(scores)
+    size = plain.std().clamp(max=1)
     lead = max(NEAR_TIE, 8 * torch.finfo(scores.dtype).eps) * size
-    trial = trial.scatter(1, best, trial.gather(1, second) + lead).to(scores)
-    with Taps(scores.shape, (place, trial.clone())):
+    for _ in range(-(-TRIAL_ROWS // len(scores))):
+        trial = torch.randn(scores.shape).to(plain) * size
+        best, second = trial.topk(2).indices.split(1, 1)
+        yield trial.scatter(1, best, trial.gather(1, second) + lead).to(scores)
+
+
+def decides(forward: Forward, x: Tensor, place: int, trial: Tensor) -> bool:
+    """Whether the answer follows the `trial`, when that is put in place of some scores."""
+    with Taps(trial.shape, (place, trial.clone())):
         answer = forward(x)
-    return picks_a_winner(trial, answer)
+    overflowed = answer.isnan().any(1)
+    return picks_a_winner(trial[~overflowed], answer[~overflowed])

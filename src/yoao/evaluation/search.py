@@ -44,10 +44,6 @@ class Closest(Rows):
     logits: Tensor  # at the point
     leads: Tensor  # for each rival, the least at any point
 
-    @property
-    def margin(self) -> Tensor:
-        return self.lead
-
     @classmethod
     def at(cls, problem: Problem, points: Tensor, logits: Tensor) -> "Closest":
         leads = leads_left(problem, logits).where(logits.isfinite().all(1, keepdim=True), math.inf)
