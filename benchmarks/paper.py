@@ -15,8 +15,8 @@ import zoo
 from yoao.data.arrays import from_arrays
 from yoao.data.encoded import Request
 from yoao.data.named import downloads, read_named
-from yoao.reproduction import models
-from yoao.reproduction.experiments import PRINTED, Subject
+from yoao.runs.reproduction import models
+from yoao.runs.reproduction.experiments import PRINTED, Subject
 
 
 def with_clamped_baselines(data, subject):

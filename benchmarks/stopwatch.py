@@ -12,11 +12,11 @@ from pathlib import Path
 
 PARTS = {
     "yoao.core.classifier:Classifier._scores": "passes",
-    "yoao.core.probe:input_gradient": "passes",
-    "yoao.runner:Runner.run": "run",
+    "yoao.core.oracle:input_gradient": "passes",
+    "yoao.attacks.runner:Runner.run": "run",
     "yoao.data.imageset:ImageSet.read": "decoding",
-    "yoao.cli.pools:PoolRun._store": "writing",
-    "yoao.cli.pools:PoolRun._assemble": "report",
+    "yoao.cli.chunks:ChunkRun._store": "writing",
+    "yoao.cli.chunks:ChunkRun._assemble": "report",
     "yoao.report.page:render": "report",
 }
 seconds, running = Counter(), threading.Event()

@@ -19,8 +19,8 @@ import toys
 import yoao
 from files import noise, save
 from runs import rows, summary
+from yoao.core.preprocessing import Preprocessing
 from yoao.data import memory
-from yoao.models.pretrained import Preprocessing
 
 SCANS = np.random.default_rng(0).integers(900, 4096, (20, 8, 8), dtype=np.uint16)
 COLOUR = np.random.default_rng(1).integers(65536, size=(5, 7, 3), dtype=np.uint16)

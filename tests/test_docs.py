@@ -21,9 +21,10 @@ import toys
 import yoao
 from yoao.attacks import METHODS
 from yoao.cli.app import app
+from yoao.core.preprocessing import Preprocessing
 from yoao.data import named
 from yoao.models import load
-from yoao.models.pretrained import Preprocessing, Pretrained
+from yoao.models.pretrained import Pretrained
 
 ROOT = Path(__file__).parent.parent
 PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from yoao import intervals
+from yoao.core import intervals
 
 
 def test_wilsons_interval_has_its_published_values():

@@ -14,8 +14,8 @@ import toys
 import yoao
 from yoao.cli import reproduce
 from yoao.cli.app import main
-from yoao.reproduction import models
-from yoao.reproduction.experiments import Subject
+from yoao.runs.reproduction import models
+from yoao.runs.reproduction.experiments import Subject
 from yoao.training.loop import Loop, Schedule
 
 

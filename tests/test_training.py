@@ -22,7 +22,7 @@ from runs import rows, summary
 from yoao.data.indexed import Indexed
 from yoao.losses import RECIPES
 from yoao.training import augment, trainer
-from yoao.training.course import Course
+from yoao.training.config import TrainingConfig
 
 ATTACKING = [name for name in RECIPES if name not in ("standard", "igr")]
 
@@ -110,7 +110,7 @@ def test_googlenets_auxiliary_heads_are_trained():
     model = torchvision.models.GoogLeNet(num_classes=3, init_weights=False)
     before = [head.fc2.weight.clone() for head in (model.aux1, model.aux2)]
     data = Indexed.of(toys.images(5, (3, 32, 32)), [0, 1, 2, 0, 1])
-    course = Course.resolve(
+    course = TrainingConfig.resolve(
         "once", "linf", 0.01, {}, {"precision": "full"}, False, epochs=1, batch_size=4,
         learning_rate=None, weight_decay=0, augment="none", held_out=1,
     )  # fmt: skip

@@ -18,7 +18,7 @@ from yoao.data.indexed import Indexed
 from yoao.data.scenes import scenes_of
 from yoao.store.tensors import read_tensors, write_tensors
 from yoao.training.checkpoints import restore_checkpoint, save_checkpoint
-from yoao.training.course import Course
+from yoao.training.config import TrainingConfig
 from yoao.training.detectors import DetectorTrainer
 from yoao.training.trainer import Trainer
 
@@ -228,7 +228,7 @@ def test_a_trained_detectors_weights_go_back(command, kind):
 
 
 def course(detects):
-    return Course.resolve("standard", "linf", 0.01, {}, {}, detects, **PLAIN)
+    return TrainingConfig.resolve("standard", "linf", 0.01, {}, {}, detects, **PLAIN)
 
 
 def test_the_released_checkpoint_of_an_adapter_with_a_network_resumes():

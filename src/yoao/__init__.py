@@ -3,16 +3,16 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from yoao.errors import AttackWarning, InputError
+from yoao.core.errors import AttackWarning, InputError
 
 if TYPE_CHECKING:
     from yoao import losses
-    from yoao.api import attack, detect, evaluate, train, universal
     from yoao.core.result import Result
     from yoao.data.load import load_data
     from yoao.detection.result import Detection
     from yoao.evaluation.verdict import Evaluation
     from yoao.models.load import load_model
+    from yoao.runs.api import attack, detect, evaluate, train, universal
     from yoao.training.trainer import Training
     from yoao.training.universal import Universal
 
@@ -29,7 +29,7 @@ def __getattr__(name: str) -> Any:
     if name == "losses":
         return import_module("yoao.losses")
     homes = {"load_data": "yoao.data.load", "load_model": "yoao.models.load"}
-    return getattr(import_module(homes.get(name, "yoao.api")), name)
+    return getattr(import_module(homes.get(name, "yoao.runs.api")), name)
 
 
 def __dir__() -> list[str]:

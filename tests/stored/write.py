@@ -19,12 +19,12 @@ import nets
 import numpy as np
 import torch
 from PIL import Image
+from yoao.reproduction import models
+from yoao.runner import Runner
 
 import yoao
 from yoao.cli import reproduce
 from yoao.cli.app import main
-from yoao.reproduction import models
-from yoao.runner import Runner
 from yoao.training.loop import Schedule
 
 

@@ -8,9 +8,9 @@ from yoao.attacks.deepfool import smooth_norm
 from yoao.attacks.method import LINF, Method
 from yoao.core.goals import Goal
 from yoao.core.norms import unit
-from yoao.core.problem import Opening, Problem
+from yoao.core.problem import FirstGradient, Problem
 
-SMOOTH_LOSS_GRADIENT = Opening("cross-entropy", Goal.cross_entropy, smoothing=0.4)
+SMOOTH_LOSS_GRADIENT = FirstGradient("cross-entropy", Goal.cross_entropy, smoothing=0.4)
 
 
 def anneal(

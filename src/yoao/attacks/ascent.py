@@ -8,10 +8,10 @@ from torch import Tensor
 
 from yoao.attacks.deepfool import smooth_norm
 from yoao.core.goals import Goal
-from yoao.core.problem import Opening, Problem
+from yoao.core.problem import FirstGradient, Problem
 from yoao.core.rows import where
 
-LOSS_GRADIENT = Opening("cross-entropy", Goal.cross_entropy)
+LOSS_GRADIENT = FirstGradient("cross-entropy", Goal.cross_entropy)
 # From some rows and their gradients: the step to take.
 Move = Callable[[Tensor, Tensor], Tensor]
 
@@ -30,8 +30,8 @@ def ascend(
     points, rounded = torch.empty_like(u), early_stop and problem.threat.levels
     for step in range(steps):
         if step == 0 and start is None:
-            assert problem.opening is not None
-            gradient = problem.opening
+            assert problem.first_gradient is not None
+            gradient = problem.first_gradient
         else:
             point = problem.threat.project(u) if rounded else u
             logits, gradient = problem.gradient(point, smoothing=smoothing)

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from yoao.core.errors import InputError
 from yoao.core.problem import Problem
-from yoao.errors import InputError
 
 AttackFunction = Callable[..., Tensor]
 
@@ -15,7 +15,7 @@ AttackFunction = Callable[..., Tensor]
 class CountingModel(nn.Module):
     def __init__(self, problem: Problem) -> None:
         super().__init__()
-        self.classifier, self.forwards, self.backwards = problem.probe.classifier, 0, 0
+        self.classifier, self.forwards, self.backwards = problem.oracle.classifier, 0, 0
         self.eval()
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -33,9 +33,9 @@ class CountingModel(nn.Module):
 def run_custom(function: AttackFunction, problem: Problem, **options: Any) -> Tensor:
     """Calls `function(model, inputs, classes, **options)` batch by batch."""
     candidates = []
-    for rows in problem.all_rows().split(problem.probe.batch_size):
+    for rows in problem.all_rows().split(problem.oracle.batch_size):
         batch = problem[rows]
-        model, inputs = CountingModel(batch), batch.x.view(-1, *batch.probe.shape).clone()
+        model, inputs = CountingModel(batch), batch.x.view(-1, *batch.oracle.shape).clone()
         classes = batch.goal.labels if batch.goal.targets is None else batch.goal.targets
         with torch.enable_grad():
             output = function(model, inputs, classes.clone(), **options)
@@ -46,7 +46,7 @@ def run_custom(function: AttackFunction, problem: Problem, **options: Any) -> Te
             )
         candidates.append(output.detach().to(batch.x).flatten(1))
         # Which rows a pass served is not known, so each batch shares its passes evenly.
-        cost, places = batch.probe.cost, batch.all_rows()
+        cost, places = batch.oracle.cost, batch.all_rows()
         for account, passes in (cost.forwards, model.forwards), (cost.backwards, model.backwards):
             account[batch.rows] += passes // len(rows) + (places < passes % len(rows))
         batch.count_step()

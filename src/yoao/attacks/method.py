@@ -7,7 +7,7 @@ from functools import cached_property
 
 from torch import Tensor
 
-from yoao.core.problem import Opening
+from yoao.core.problem import FirstGradient
 
 LINF = {"linf": 8 / 255}
 
@@ -19,7 +19,7 @@ class Method:
     # [0, 1]. With None, the method searches freely and any budget is applied to its result.
     norms: Mapping[str, float | None]
     gradients: int  # roughly how many an input takes, to decide whether tuning pays
-    opening: Opening | None = None
+    first_gradient: FirstGradient | None = None
     targeted: bool = True
     confident: bool = False  # whether it can meet a floor on confidence
     needs_images: bool = False  # of shape (channels, height, width)

@@ -8,11 +8,11 @@ from torch import Tensor
 from yoao.attacks.crossing import find_crossing
 from yoao.attacks.method import Method, free
 from yoao.core.goals import Goal
-from yoao.core.problem import Opening, Problem
+from yoao.core.problem import FirstGradient, Problem
 from yoao.core.ray import Ray
 from yoao.core.rows import where
 
-MARGIN_GRADIENT = Opening("margin", Goal.margin, smoothing=1.0)
+MARGIN_GRADIENT = FirstGradient("margin", Goal.margin, smoothing=1.0)
 
 
 def once(
@@ -25,7 +25,7 @@ def once(
     guess, starts again from the ray's most promising point, until it has had `steps` gradients.
     """
     points, rows = problem.x.clone(), problem.all_rows()
-    logits, gradient = problem.clean, problem.opening
+    logits, gradient = problem.clean, problem.first_gradient
     assert gradient is not None
     for step in range(steps):
         start = points[rows]

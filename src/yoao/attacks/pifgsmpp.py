@@ -17,7 +17,7 @@ def pifgsmpp(
     This is torchattacks' form, which the YOAO paper's table fits: no temperature, no random
     resizing, and a blur that is nearly a horizontal box of three pixels.
     """
-    eps, (channels, _, _) = budget(problem), problem.probe.shape
+    eps, (channels, _, _) = budget(problem), problem.oracle.shape
     S, a = amplification * eps / steps, torch.zeros_like(problem.x)
     bell = torch.tensor([-4.5, 0, -4.5]).to(a).softmax(0)
     # Channel j has the kernel T_j[r, s] = G[r, j]; only signs are used, so all act alike.
@@ -25,7 +25,7 @@ def pifgsmpp(
     W = (1 - torch.tensor([0, 1, 0]).diag()).to(a) / 8
 
     def convolve(values: Tensor, kernel: Tensor) -> Tensor:
-        images = values.view(-1, *problem.probe.shape)
+        images = values.view(-1, *problem.oracle.shape)
         kernels = kernel.expand(channels, 1, 3, 3)
         return F.conv2d(images, kernels, padding=1, groups=channels).flatten(1)
 

@@ -34,7 +34,7 @@ def pixle(
 
 
 def scattered(problem: Problem, working: Tensor, shortest: int, longest: int) -> Tensor:
-    channels, height, width = problem.probe.shape
+    channels, height, width = problem.oracle.shape
     lengths = max(longest - shortest, 0) + 1
 
     def side(length: int) -> tuple[Tensor, Tensor]:

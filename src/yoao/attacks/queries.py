@@ -28,7 +28,7 @@ class Queries:
         problem, count = self.problem, len(proposals)
         every = problem.all_rows().repeat(count)
         points = problem.threat[every].project(torch.cat(list(proposals)))
-        logits = problem.probe.logits(points, problem.rows[every])
+        logits = problem.oracle.logits(points, problem.rows[every])
         margins = problem.goal[every].margin(logits).nan_to_num(torch.inf).view(count, -1)
         best = margins.argmin(0) * len(problem) + problem.all_rows()
         return self._keep(points[best], logits[best])

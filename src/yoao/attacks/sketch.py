@@ -21,13 +21,13 @@ def sketch_differences(problem: Problem, u: Tensor, z: Tensor, probes: int) -> T
     def gaps(logits: Tensor, part: slice = slice(None)) -> Tensor:
         return logits - logit(logits, labels[part])[:, None]
 
-    _, mean = problem.probe.differentiate(u, problem.rows, lambda z, part: gaps(z, part).mean(1))
+    _, mean = problem.oracle.differentiate(u, problem.rows, lambda z, part: gaps(z, part).mean(1))
     shared, size = unit(problem.threat.masked(mean))
     # Long enough to stand clear of rounding, and short enough to stay linear.
     h = (10 * guard / size).clamp(max=0.01 * problem.threat.span)[:, None]
 
     def squared_slopes(v: Tensor) -> Tensor:
-        return ((gaps(problem.probe.logits(u + h * v, problem.rows)) - gaps(z)) / h).square()
+        return ((gaps(problem.oracle.logits(u + h * v, problem.rows)) - gaps(z)) / h).square()
 
     # All rows share the probes, so that a row's result does not depend on its neighbours.
     generator = torch.Generator().manual_seed(torch.initial_seed())

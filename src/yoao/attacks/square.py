@@ -24,7 +24,7 @@ def square(
     The schedule of window sizes is scaled to `steps`. All rows share each window's place. Late in
     the search few proposals are kept, so when few rows are left, several go in one pass.
     """
-    _, height, width = problem.probe.shape
+    _, height, width = problem.oracle.shape
     smooth = isinstance(problem.threat.norm, L2)
     queries, best, step = Queries(problem, early_stop), problem.x, 0
     margin = torch.full_like(best[:, 0], math.inf)
@@ -35,7 +35,7 @@ def square(
         if step == 0:
             delta = tiled_bumps(live) if smooth else stripes(live)
         else:
-            delta = (best - live.x).view(-1, *live.probe.shape)
+            delta = (best - live.x).view(-1, *live.oracle.shape)
             delta = move_mass(live, delta, side) if smooth else redraw_window(live, delta, side)
         live.count_step()
         return live.x + delta.flatten(1)
@@ -58,12 +58,12 @@ def signs(problem: Problem, *shape: int) -> Tensor:
 
 
 def window(problem: Problem, side: int) -> tuple[slice, ...]:
-    corner = (int(torch.randint(length - side + 1, ())) for length in problem.probe.shape[1:])
+    corner = (int(torch.randint(length - side + 1, ())) for length in problem.oracle.shape[1:])
     return slice(None), slice(None), *(slice(start, start + side) for start in corner)
 
 
 def stripes(problem: Problem) -> Tensor:
-    channels, height, width = problem.probe.shape
+    channels, height, width = problem.oracle.shape
     return budget(problem) * signs(problem, channels, 1, width).expand(-1, -1, height, -1)
 
 
@@ -74,7 +74,7 @@ def redraw_window(problem: Problem, delta: Tensor, side: int) -> Tensor:
 
 
 def tiled_bumps(problem: Problem) -> Tensor:
-    channels, height, width = problem.probe.shape
+    channels, height, width = problem.oracle.shape
     side, delta = (
         max(min(height, width) // 5, 1),
         torch.zeros_like(problem.x).view(-1, channels, height, width),

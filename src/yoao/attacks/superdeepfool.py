@@ -49,7 +49,7 @@ def boundary_and_normal(
     overshoot: float = 0.02,
 ) -> tuple[Tensor, Tensor]:
     """DeepFool's point v from u, whose logits are z, and w = g_k − g_y there."""
-    with problem.probe.cost.keeping_steps():
+    with problem.oracle.cost.keeping_steps():
         v = step_to_planes(problem, u, z, choose_plane(problem, rivals), steps, overshoot)
     k = without(problem.recall(v), problem.goal.labels).argmax(1, keepdim=True)
     return v, problem.gaps(v, k, problem.goal.labels)[1][:, 0]

@@ -26,7 +26,7 @@ def tight(problem: Problem, *, steps: int | None = None) -> Tensor:
     Each row takes `steps` gradients. By default it takes the norm's usual number, and more where
     its linear model predicts badly.
     """
-    assert problem.opening is not None
+    assert problem.first_gradient is not None
     threat, best = problem.threat, Best(problem)
     total = steps or USUAL_STEPS[threat.norm.name] * (1 if problem.goal.targets is None else 2)
     # Where distances are whole numbers, a smooth first stage leads to a discrete second one.
@@ -36,7 +36,9 @@ def tight(problem: Problem, *, steps: int | None = None) -> Tensor:
     smooth = problem.within(replace(threat, levels=None)) if in_levels else problem
 
     problem.count_step()
-    state = begin(smooth, problem.opening, torch.full_like(problem.rows, total - second_stage))
+    state = begin(
+        smooth, problem.first_gradient, torch.full_like(problem.rows, total - second_stage)
+    )
     smoothing = fading(schedule(problem).smoothing, total)
     descend(smooth, state, best, smoothing, adapt=steps is None)
     if in_entries:
@@ -97,8 +99,8 @@ def rescue(problem: Problem, state: State, best: Best) -> None:
     astray |= best.distance.isinf() | (typical_change(problem, best.points) > 0.25)
     if len(rows := where(astray)):
         again, steps = problem[rows], torch.full_like(rows, RESCUE_STEPS)
-        assert again.opening is not None
-        state, other = begin(again, again.opening, steps), Best(again)
+        assert again.first_gradient is not None
+        state, other = begin(again, again.first_gradient, steps), Best(again)
         descend(again, state, other, fading(2.0, RESCUE_STEPS))
         finish(again, state, other)
         best.offer(rows, other.points, other.distance.isfinite())

@@ -11,10 +11,10 @@ from yoao.attacks.method import Method, free
 from yoao.attacks.sketch import sketch_differences
 from yoao.core.goals import logit, without
 from yoao.core.norms import TINY, dot
-from yoao.core.problem import Opening, Problem, unsolved
+from yoao.core.problem import FirstGradient, Problem, unsolved
 
 PROBES, SHORTLIST = 16, 12
-TOP_LOGIT_GRADIENT = Opening("top logit", lambda goal, logits: logit(logits, goal.labels))
+TOP_LOGIT_GRADIENT = FirstGradient("top logit", lambda goal, logits: logit(logits, goal.labels))
 
 
 def yoao(
@@ -55,8 +55,8 @@ def yoao_released(
     for step, (rows, live, z) in enumerate(unsolved(problem, u, problem.clean, steps)):
         if step == 0:
             # There g_l is still in the gradient's buffer, and cancels out of g_l − g_c.
-            assert live.opening is not None
-            w = -live.opening
+            assert live.first_gradient is not None
+            w = -live.first_gradient
         else:
             if step == 1:  # g_l is taken at x and never refreshed
                 g_l[rows] = live.logit_gradient(x[rows], weakest[rows])

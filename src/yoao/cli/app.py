@@ -14,7 +14,7 @@ import typer
 
 from yoao.cli import options
 from yoao.cli.launch import CRASHED, launch, print_report
-from yoao.errors import inert
+from yoao.core.errors import inert
 
 # typer exports only this subclass, and the class's home depends on its version.
 UsageError: Any = typer.BadParameter.__base__

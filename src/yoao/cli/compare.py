@@ -10,16 +10,18 @@ from rich import box
 from rich.table import Table
 from torch import Tensor
 
+from yoao.attacks.config import AttackConfig, find_method
 from yoao.attacks.method import Method
+from yoao.attacks.runner import Runner
 from yoao.cli.attack import runner_for, settings_for
+from yoao.cli.chunks import ChunkRun
 from yoao.cli.job import Job, started
 from yoao.cli.options import CompareOptions
-from yoao.cli.pools import PoolRun
 from yoao.cli.terminal import show
 from yoao.cli.values import parse_options
 from yoao.core.classifier import Classifier
+from yoao.core.errors import InputError
 from yoao.core.goals import Goal
-from yoao.errors import InputError
 from yoao.report.comparison import (
     cells,
     figures,
@@ -28,8 +30,6 @@ from yoao.report.comparison import (
     write_comparison,
 )
 from yoao.report.page import write_attack_report
-from yoao.runner import Runner
-from yoao.settings import Settings, find_method
 from yoao.store.images import save_image
 from yoao.store.run_folder import RunFolder
 
@@ -49,15 +49,15 @@ def run_compare(options: CompareOptions) -> None:
             runner.try_one()
         manifests = {
             runner.settings.name: job.manifest_of(runner) | {"command": "attack"}
-            for runner in (runners if job.team.leads else ())
+            for runner in (runners if job.group.leads else ())
         }
         if not job.open(lambda: whole_manifest(job, options, manifests, judges)):
             for runner in runners:
-                run = PoolRun(job, runner, job.folder.of_method(name := runner.settings.name))
+                run = ChunkRun(job, runner, job.folder.of_method(name := runner.settings.name))
                 run.complete(partial(manifests.__getitem__, name), overwrite=False)
-            if job.team.leads:
+            if job.group.leads:
                 assemble(job, runners, judges)
-        if job.team.leads:
+        if job.group.leads:
             write_comparison(job.folder)
             print_table(job.folder)
 
@@ -104,7 +104,7 @@ def print_table(folder: RunFolder) -> None:
     show(folder, shared_circumstances(folder.manifest()), terminal)
 
 
-def all_settings(options: CompareOptions) -> list[Settings]:
+def all_settings(options: CompareOptions) -> list[AttackConfig]:
     """Each method's settings, under one norm and one budget."""
     names = list(dict.fromkeys(name.strip() for name in options.methods.split(",")))
     own: dict[str, dict[str, Any]] = {name: {} for name in names}
@@ -117,7 +117,7 @@ def all_settings(options: CompareOptions) -> list[Settings]:
     # A budget without a norm is left to be refused where it has two meanings.
     norm = options.norm or (None if options.eps else common_norm(methods))
 
-    def resolve(name: str, eps: Any) -> Settings:
+    def resolve(name: str, eps: Any) -> AttackConfig:
         rest, known = dict(own[name]), methods[name].options
         usual = {"norm": norm, "eps": eps, "steps": options.steps}
         shared = {key: rest.pop(key, value) for key, value in usual.items()}
@@ -167,7 +167,7 @@ def logits_of(judge: Classifier, images: Tensor, seed: int = 0) -> Tensor:
 
 
 def rechecked(
-    job: Job, folder: RunFolder, judges: dict[str, Classifier], settings: Settings
+    job: Job, folder: RunFolder, judges: dict[str, Classifier], settings: AttackConfig
 ) -> Iterator[dict[str, Any]]:
     """The method's rows, each with whether its example, as an image file, fools each judge.
 

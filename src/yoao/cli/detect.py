@@ -7,18 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from yoao.cli import values
+from yoao.cli.chunks import ChunkRun
 from yoao.cli.job import started
 from yoao.cli.options import DetectOptions
-from yoao.cli.pools import PoolRun
 from yoao.cli.scene_job import SceneJob
 from yoao.cli.terminal import figure_table, show
+from yoao.core.diagnostics import Diagnostics
+from yoao.core.errors import InputError
 from yoao.data.folders import find_images
 from yoao.detection.aim import Aim
 from yoao.detection.precision import require_extra
 from yoao.detection.result import figures_of
 from yoao.detection.runner import DetectionRunner, Mask, detection_settings
-from yoao.errors import InputError
-from yoao.findings import Findings
 from yoao.report.detection import (
     detection_circumstances,
     detection_headline,
@@ -48,7 +48,7 @@ def run_detect(options: DetectOptions) -> None:
         settings = job.on_grid(settings)
         runner = DetectionRunner(job.model, job.data, job.annotations, settings, aim, mask)
         detect_into(job.folder, job, runner, options.overwrite, files)
-        if job.team.leads:
+        if job.group.leads:
             print_detection(job.folder, job.folder)
 
 
@@ -76,7 +76,7 @@ def detect_into(
     overwrite: bool,
     mask_files: list[Path],
 ) -> None:
-    aim, run = runner.scene.aim, PoolRun(job, runner, folder)
+    aim, run = runner.scene.aim, ChunkRun(job, runner, folder)
 
     def manifest() -> dict[str, Any]:
         box = aim.box if aim.box is None or isinstance(aim.box, str) else aim.box[0].tolist()
@@ -91,13 +91,13 @@ def detect_into(
     def details() -> Iterator[Any]:
         return (folder.piece(start)["details"] for start in run.starts)
 
-    def figures(findings: Findings, summary: dict[str, Any]) -> dict[str, Any]:
+    def figures(diagnostics: Diagnostics, summary: dict[str, Any]) -> dict[str, Any]:
         folder.write_table("detections.csv", detection_rows(job, details()), DETECTION_COLUMNS)
         found = figures_of(details(), folder.rows(), job.annotations, aim.threshold)
         return found | {"no_objects": summary["count"] - sum(summary[key] for key in STATUSES)}
 
     run.complete(manifest, overwrite, figures)
-    if job.team.leads:
+    if job.group.leads:
         write_detection_report(folder)
 
 

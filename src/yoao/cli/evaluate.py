@@ -4,22 +4,22 @@ import json
 from dataclasses import asdict, replace
 from typing import Any
 
+from yoao.cli.chunks import ChunkRun
 from yoao.cli.job import Job, shared_settings, started
 from yoao.cli.options import EvaluateOptions
-from yoao.cli.pools import PoolRun
 from yoao.cli.terminal import figure_table, say, show
+from yoao.core.diagnostics import Diagnostics
 from yoao.evaluation.checks import Check
+from yoao.evaluation.config import EvaluationConfig
 from yoao.evaluation.evaluator import Evaluator
-from yoao.evaluation.plan import Plan
 from yoao.evaluation.verdict import judge, standing
-from yoao.findings import Findings
 from yoao.report.evaluation import evaluation_headline, write_evaluation_report
 from yoao.report.summary import circumstances
 from yoao.store.run_folder import RunFolder
 
 
 def run_evaluate(options: EvaluateOptions) -> int:
-    plan = Plan.resolve(
+    plan = EvaluationConfig.resolve(
         options.norm, options.eps and ",".join(options.eps), options.effort,
         options.expected_accuracy, options.fail_under, options.accept or (),
         **shared_settings(options),
@@ -30,7 +30,7 @@ def run_evaluate(options: EvaluateOptions) -> int:
             settings = replace(plan.settings, substitute=job.load(options.substitute))
             plan = replace(plan, settings=settings)
         evaluate_into(job.folder, job, plan, options.overwrite)
-        if not job.team.leads:
+        if not job.group.leads:
             return 0
         summary = job.folder.summary()
         if options.json:
@@ -53,7 +53,7 @@ def why_not_passed(summary: dict[str, Any]) -> str:
     return f"The robust accuracy cannot be trusted to meet {floor}. {causes}"
 
 
-def evaluate_into(folder: RunFolder, job: Job, plan: Plan, overwrite: bool) -> None:
+def evaluate_into(folder: RunFolder, job: Job, plan: EvaluationConfig, overwrite: bool) -> None:
     runner, thresholds = (
         Evaluator(job.model, job.data, None, plan),
         [plan.expected_accuracy, plan.fail_under],
@@ -63,21 +63,21 @@ def evaluate_into(folder: RunFolder, job: Job, plan: Plan, overwrite: bool) -> N
         own = job.manifest_of(runner, budgets=plan.budgets, effort=plan.effort)
         return own | {"command": "evaluate"}
 
-    def figures(findings: Findings, summary: dict[str, Any]) -> dict[str, Any]:
+    def figures(diagnostics: Diagnostics, summary: dict[str, Any]) -> dict[str, Any]:
         return {
-            **judge(folder.rows(), findings, plan),
-            "notes": findings.notes + findings.of_inputs(),
-            "findings": asdict(findings),
+            **judge(folder.rows(), diagnostics, plan),
+            "notes": diagnostics.notes + diagnostics.of_inputs(),
+            "findings": asdict(diagnostics),
             "thresholds": thresholds,
         }
 
-    PoolRun(job, runner, folder).complete(manifest, overwrite, figures)
-    if job.team.leads:
+    ChunkRun(job, runner, folder).complete(manifest, overwrite, figures)
+    if job.group.leads:
         # The thresholds are no part of the run, so a finished one can be held to new ones.
         summary = folder.summary()
         judged = summary["thresholds"], tuple(summary.get("accepted", ()))
         if judged != (thresholds, plan.accept) or ("accepted" not in summary and plan.fail_under):
-            folder.finish(summary | figures(Findings(**summary["findings"]), summary))
+            folder.finish(summary | figures(Diagnostics(**summary["findings"]), summary))
         write_evaluation_report(folder)
 
 

@@ -13,20 +13,20 @@ from typing import Any, Self, TypeVar
 
 import torch
 
+from yoao.attacks.config import AttackConfig
+from yoao.attacks.runner import Runner
 from yoao.cli import values
 from yoao.cli.inputs import read_images
 from yoao.cli.options import InputOptions, JobOptions, RunOptions, TrainOptions
 from yoao.cli.reading import files_opened, keep_apart, taken
 from yoao.core.classifier import Classifier, Model
+from yoao.core.errors import InputError
 from yoao.data.imageset import ImageSet
-from yoao.errors import InputError
 from yoao.models.detectors import is_detector
 from yoao.models.load import load_model, on_device, renew
-from yoao.runner import Runner
-from yoao.settings import Settings
+from yoao.runs.distributed import Group, joined
 from yoao.store.identity import model_identity, tensor_digest
 from yoao.store.run_folder import RunFolder
-from yoao.team import Team, joined
 
 J = TypeVar("J", bound="Job")
 
@@ -52,15 +52,15 @@ def shared_settings(options: RunOptions) -> dict[str, Any]:
 def started(options: JobOptions, command: str, kind: type[J]) -> Iterator[J]:
     """Whatever can be refused without the model is refused before it is fetched."""
     folder = RunFolder(options.out.expanduser())
-    with joined() as team, ExitStack() as stack:
-        if team.leads:
+    with joined() as group, ExitStack() as stack:
+        if group.leads:
             stack.enter_context(taken(options, command, folder))
-        yield kind(options, command, folder, team)
+        yield kind(options, command, folder, group)
 
 
 class Job:
-    def __init__(self, options: Any, command: str, folder: RunFolder, team: Team) -> None:
-        self.options, self.command, self.folder, self.team = options, command, folder, team
+    def __init__(self, options: Any, command: str, folder: RunFolder, group: Group) -> None:
+        self.options, self.command, self.folder, self.group = options, command, folder, group
         self.device = values.parse_device(options.device)
         self.model = self.load(options.model, options.weights)
         if isinstance(options, TrainOptions) and (options.from_scratch or options.classes):
@@ -112,7 +112,7 @@ class Job:
 
     def reads(self, paths: Iterable[Path]) -> None:
         """Refuses files that this run would remove. A new folder has none."""
-        if self.team.leads and self.folder.is_run():
+        if self.group.leads and self.folder.is_run():
             keep_apart(paths, self.folder, self.command, self.options.model)
 
     def open(self, manifest: Callable[[], dict[str, Any]]) -> bool:
@@ -122,10 +122,10 @@ class Job:
             self.folder.open(manifest(), self.options.overwrite)
             return self.folder.replaces, self.folder.finished
 
-        self.folder.replaces, finished = self.team.share(lead)
+        self.folder.replaces, finished = self.group.share(lead)
         return finished
 
-    def on_grid(self, settings: Settings) -> Settings:
+    def on_grid(self, settings: AttackConfig) -> AttackConfig:
         """By default, examples lie on the grid of the data's own files."""
         return replace(settings, levels=self.data.levels) if settings.levels == "auto" else settings
 

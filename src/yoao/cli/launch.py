@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from yoao.errors import InputError, brief, inert
+from yoao.core.errors import InputError, brief, inert
 
 STOPPED = "Stopped. The same command goes on from what is stored."
 RESTARTS = 3

@@ -10,8 +10,8 @@ from typing import Any
 
 import safetensors.torch
 
+from yoao.core.errors import InputError
 from yoao.data.outputs import contents
-from yoao.errors import InputError
 from yoao.store.run_folder import RunFolder
 
 SPEC_OPTIONS = "model", "substitute", "transfer"

@@ -2,7 +2,7 @@
 
 from yoao.cli.options import ReportOptions
 from yoao.cli.terminal import say
-from yoao.errors import InputError
+from yoao.core.errors import InputError
 from yoao.report.comparison import write_comparison
 from yoao.report.detection import write_detection_report
 from yoao.report.evaluation import write_evaluation_report

@@ -17,18 +17,18 @@ from yoao.cli.reading import files_opened, keep_apart, taken
 from yoao.cli.terminal import show
 from yoao.cli.values import parse_device
 from yoao.core.classifier import Classifier, Model
+from yoao.core.errors import InputError
+from yoao.core.progress import progress_bar
 from yoao.data.arrays import from_arrays
 from yoao.data.encoded import Request
 from yoao.data.imageset import ImageSet
 from yoao.data.load import load_data
 from yoao.data.named import CIFAR10_CLASSES, downloads, read_named
 from yoao.data.photos import sample_photos
-from yoao.errors import InputError
 from yoao.models.load import load_model, on_device
-from yoao.progress import progress_bar
 from yoao.report.reproduction import cells, clamp_finding, write_reproduction_report
-from yoao.reproduction import figures, models
-from yoao.reproduction.experiments import MAX_ITERS, ONE_STEP, PRINTED, Subject, table_line
+from yoao.runs.reproduction import figures, models
+from yoao.runs.reproduction.experiments import MAX_ITERS, ONE_STEP, PRINTED, Subject, table_line
 from yoao.store.files import write_whole
 from yoao.store.identity import model_identity
 from yoao.store.run_folder import RunFolder
@@ -149,13 +149,19 @@ class Reproduction:
         subject = Subject(IMAGENET_MODEL, model, images, None, mean, std, self.options.seed)
         self.save(9, figures.examples(subject, getattr(model, "class_names", ()), PICTURES))
 
-    def train(self, design: models.Design) -> Subject:
+    def train(self, architecture: models.Architecture) -> Subject:
         options = self.options
-        design = design.narrow() if options.quick and design.data == "cifar10" else design
+        architecture = (
+            architecture.narrow()
+            if options.quick and architecture.data == "cifar10"
+            else architecture
+        )
         folder = options.cache.expanduser() if options.cache else downloads()
-        data = self.training(design.data)
-        model = models.trained(design, data, folder, self.device, options.seed, options.progress)
-        return self.subject(design.title, model, design.data, self.count)
+        data = self.training(architecture.data)
+        model = models.trained(
+            architecture, data, folder, self.device, options.seed, options.progress
+        )
+        return self.subject(architecture.title, model, architecture.data, self.count)
 
     def subject(self, title: str, model: Model, data: str, count: int) -> Subject:
         samples = self.tests[data].read(slice(count))

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from yoao.errors import inert
+from yoao.core.errors import inert
 from yoao.store.run_folder import RunFolder
 
 

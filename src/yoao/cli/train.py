@@ -15,21 +15,21 @@ from yoao.cli.job import Job, model_settings, started
 from yoao.cli.options import TrainOptions
 from yoao.cli.scene_job import SceneJob
 from yoao.cli.terminal import say
+from yoao.core.diagnostics import Diagnostics
+from yoao.core.errors import InputError
+from yoao.core.progress import progress_bar
 from yoao.data.indexed import Indexed
 from yoao.data.outputs import CHECKPOINT, WEIGHTS
 from yoao.data.overlap import without_copies
 from yoao.data.scenes import Scenes, scenes_for_training
 from yoao.data.splits import for_training
-from yoao.errors import InputError
-from yoao.evaluation.plan import Plan
-from yoao.findings import Findings
+from yoao.evaluation.config import EvaluationConfig
 from yoao.models.weights import Checkpoint
-from yoao.progress import progress_bar
 from yoao.report.training import write_training_report
+from yoao.runs.distributed import Workers
 from yoao.store.run_folder import RunFolder
-from yoao.team import Workers
 from yoao.training.checkpoints import restore_checkpoint, save_checkpoint, save_weights
-from yoao.training.course import Course
+from yoao.training.config import TrainingConfig
 from yoao.training.detectors import STEPS_JUDGED, DetectorTrainer
 from yoao.training.trainer import Trainer
 
@@ -40,23 +40,23 @@ EPOCH = "Epoch {}: loss {:.3f}, clean {:.1%}, robust {:.1%}"
 def run_train(options: TrainOptions) -> None:
     threat, detects = model_settings(options), options.annotations is not None
     plain = "epochs", "batch_size", "learning_rate", "weight_decay", "augment", "held_out"
-    course = Course.resolve(
+    config = TrainingConfig.resolve(
         options.recipe, options.norm, options.eps, values.parse_options(options.options), threat,
         detects, **{name: getattr(options, name) for name in plain},
     )  # fmt: skip
-    course = replace(course, new_head=bool(options.classes) and not options.from_scratch)
+    config = replace(config, new_head=bool(options.classes) and not options.from_scratch)
     if bool(options.test_annotations) != bool(detects and options.test):
         raise InputError("For a detector, --test and --test-annotations go together.")
     with started(options, "train", SceneJob if detects else Job) as job:
         job, given = separated(job, options)
-        folder, team, inner = job.folder, job.team, job.folder.part("evaluation")
-        trainer, testing, evaluate = prepared(job, given, course, options)
+        folder, group, inner = job.folder, job.group, job.folder.part("evaluation")
+        trainer, testing, evaluate = prepared(job, given, config, options)
 
         def manifest() -> dict[str, Any]:
             settings = {
-                "method": course.recipe, "norm": course.threat.norm.name, "eps": course.eps,
-                "options": course.options, **threat,
-                "training": {name: getattr(course, name) for name in plain},
+                "method": config.recipe, "norm": config.threat.norm.name, "eps": config.eps,
+                "options": config.options, **threat,
+                "training": {name: getattr(config, name) for name in plain},
             }  # fmt: skip
             own = job.manifest(trainer.classifier, settings)
             own["identity"]["test data"] = testing.data_digest
@@ -67,11 +67,11 @@ def run_train(options: TrainOptions) -> None:
         if not job.open(manifest):
             train(job, trainer)
             evaluate(inner)
-            if team.leads:
+            if group.leads:
                 folder.write_table("history.csv", trainer.record.history)
                 folder.finish(summary_of(job, trainer, inner.summary()))
                 (folder.path / CHECKPOINT).unlink(missing_ok=True)
-        if team.leads:
+        if group.leads:
             write_training_report(folder)
             data, count = folder.manifest()["data"], folder.summary()["training_count"]
             say(f"Trained on {count} inputs of {data}")
@@ -110,36 +110,36 @@ def on_scenes(job: SceneJob, scenes: Scenes) -> Job:
 
 
 def prepared(
-    job: Job, given: Job | None, course: Course, options: TrainOptions
+    job: Job, given: Job | None, config: TrainingConfig, options: TrainOptions
 ) -> tuple[Trainer, Job, Callable[[RunFolder], None]]:
     """The trainer, the test data, and the closing evaluation on that."""
-    place = job.team.rank, job.team.size
+    place = job.group.rank, job.group.size
     if isinstance(job, SceneJob):
-        tuner = DetectorTrainer(job.model, job.data, job.annotations, course, *place)
+        tuner = DetectorTrainer(job.model, job.data, job.annotations, config, *place)
         scenes = given or job.on_rows(tuner.held_out)
         assert isinstance(scenes, SceneJob) and scenes.annotations
         scenes.annotations = scenes.annotations.labelled_for(*tuner.known_classes)
         runner = tuner.attack(scenes.data, scenes.annotations, STEPS_JUDGED)
         return tuner, scenes, lambda inner: detect_into(inner, scenes, runner, False, [])
-    trainer = Trainer(job.model, Indexed.of(job.data, None), course, *place)
+    trainer = Trainer(job.model, Indexed.of(job.data, None), config, *place)
     testing = given or job.on_rows(trainer.held_out)
     threat = model_settings(options)
-    plan = Plan.resolve(options.norm, course.eps, 1, None, None, levels=None, **threat)
+    plan = EvaluationConfig.resolve(options.norm, config.eps, 1, None, None, levels=None, **threat)
     return trainer, testing, lambda inner: evaluate_into(inner, testing, plan, overwrite=False)
 
 
 def train(job: Job, trainer: Trainer) -> None:
-    folder, team, steps = job.folder, job.team, trainer.loop.schedule.steps
-    if team.share(lambda: folder.resumed and (folder.path / CHECKPOINT).exists()):
+    folder, group, steps = job.folder, job.group, trainer.loop.schedule.steps
+    if group.share(lambda: folder.resumed and (folder.path / CHECKPOINT).exists()):
         restore_checkpoint(trainer, folder.path / CHECKPOINT)
-    saved, show = time.monotonic(), job.options.progress if team.leads else False
+    saved, show = time.monotonic(), job.options.progress if group.leads else False
     with progress_bar("Training", steps, show, trainer.loop.done) as advance, process_group(job):
 
         def progressed(count: int) -> None:
             nonlocal saved
             advance(count)
             epoch_ended = not trainer.loop.done % trainer.steps_per_epoch
-            if team.leads and (
+            if group.leads and (
                 epoch_ended or time.monotonic() > saved + SECONDS_BETWEEN_CHECKPOINTS
             ):
                 folder.begin()
@@ -147,24 +147,26 @@ def train(job: Job, trainer: Trainer) -> None:
                     save_weights(trainer, folder.path / WEIGHTS, job.names)
                 save_checkpoint(trainer, folder.path / CHECKPOINT)
                 saved = time.monotonic()
-            if team.leads and epoch_ended:
+            if group.leads and epoch_ended:
                 say(EPOCH.format(*trainer.record.history[-1].values()), stderr=True)
-            team.check()
+            group.check()
 
         trainer.run(progressed)
-    if team.leads:  # A run that resumes after its last step has saved nothing yet.
+    if group.leads:  # A run that resumes after its last step has saved nothing yet.
         save_weights(trainer, folder.path / WEIGHTS, job.names)
-    team.meet()
+    group.meet()
     Checkpoint(folder.path / WEIGHTS).load_into(trainer.network)
 
 
 @contextmanager
 def process_group(job: Job) -> Iterator[None]:
-    if not isinstance(team := job.team, Workers):
+    if not isinstance(group := job.group, Workers):
         yield
         return
     backend = "nccl" if job.device.type == "cuda" else "gloo"
-    distributed.init_process_group(backend, store=team.store, rank=team.rank, world_size=team.size)
+    distributed.init_process_group(
+        backend, store=group.store, rank=group.rank, world_size=group.size
+    )
     try:
         yield
     finally:
@@ -173,7 +175,7 @@ def process_group(job: Job) -> Iterator[None]:
 
 def summary_of(job: Job, trainer: Trainer, evaluation: dict[str, Any]) -> dict[str, Any]:
     record, shared = trainer.record, ("count", "clean_accuracy", *trainer.figures, "verdict")
-    named = Findings(unreadable=dict(job.data.unreadable)).of_inputs()
+    named = Diagnostics(unreadable=dict(job.data.unreadable)).of_inputs()
     return {
         **{key: evaluation[key] for key in shared if key in evaluation},
         "training_count": len(trainer.training),

@@ -10,30 +10,30 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from yoao.attacks.runner import Runner
+from yoao.cli.chunks import ChunkRun
 from yoao.cli.job import Job, model_settings, started
 from yoao.cli.options import UniversalOptions
-from yoao.cli.pools import PoolRun
 from yoao.cli.terminal import figure_table, show
+from yoao.core.diagnostics import Diagnostics
+from yoao.core.errors import InputError
+from yoao.core.figures import share
 from yoao.core.norms import NORMS
+from yoao.core.progress import progress_bar
 from yoao.data.arrays import read_npy
 from yoao.data.indexed import Indexed
 from yoao.data.outputs import CHECKPOINT, PERTURBATION
 from yoao.data.overlap import apart
 from yoao.data.pictures import to_picture
 from yoao.data.splits import for_training
-from yoao.errors import InputError
-from yoao.figures import share
-from yoao.findings import Findings
-from yoao.progress import progress_bar
 from yoao.report.page import difference_picture
 from yoao.report.summary import circumstances
 from yoao.report.universal import universal_headline, write_universal_report
-from yoao.runner import Runner
 from yoao.store.files import replacing, write_whole
 from yoao.store.identity import tensor_digest
 from yoao.store.run_folder import RunFolder
 from yoao.store.tensors import read_tensors, write_tensors
-from yoao.training.universal import Design, Fitter, applying, fooling_rate, split
+from yoao.training.universal import Fitter, UniversalConfig, applying, fooling_rate, split
 
 STEPS_BETWEEN_CHECKPOINTS = 100
 
@@ -48,14 +48,14 @@ def run_universal(options: UniversalOptions) -> None:
             )
         eps = float(NORMS.get(options.norm.lower(), NORMS["linf"]).size(given.flatten()))
     resolve = partial(
-        Design.resolve, options.method, options.norm, eps, options.epochs, levels=256,
+        UniversalConfig.resolve, options.method, options.norm, eps, options.epochs, levels=256,
         **model_settings(options),
     )  # fmt: skip
     resolve()  # refuses what it can before the model is fetched
     with started(options, "universal", Job) as job:
-        design = resolve(targets=job.class_index(options.targets), levels=job.data.levels)
-        fit_and_score(job, options, design, given)
-        if job.team.leads:
+        config = resolve(targets=job.class_index(options.targets), levels=job.data.levels)
+        fit_and_score(job, options, config, given)
+        if job.group.leads:
             write_universal_report(folder := job.folder)
             figures = figure_table(universal_headline(folder.summary()))
             show(folder, circumstances(folder.manifest()), figures)
@@ -73,7 +73,7 @@ def separated(job: Job, options: UniversalOptions) -> tuple[Job, list[int], Job]
 
 
 def fit_and_score(
-    job: Job, options: UniversalOptions, design: Design, given: Tensor | None
+    job: Job, options: UniversalOptions, config: UniversalConfig, given: Tensor | None
 ) -> None:
     folder = job.folder
     job, rows, scored = (
@@ -81,17 +81,17 @@ def fit_and_score(
     )
     # The fooling rate is of changed predictions, whatever the labels say.
     labels, unlabelled = scored.data.labels, replace(scored.data, labels=None)
-    fitter = Fitter(job.model, Indexed.of(job.data, None), rows, design)
+    fitter = Fitter(job.model, Indexed.of(job.data, None), rows, config)
     v = torch.zeros(job.data.shape) if given is None else given
-    runner = Runner(job.model, unlabelled, None, applying(design.settings, v))
+    runner = Runner(job.model, unlabelled, None, applying(config.settings, v))
 
     def manifest() -> dict[str, Any]:
         fitting = (
-            {"epochs": design.epochs} if given is None else {"from": str(options.perturbation)}
+            {"epochs": config.epochs} if given is None else {"from": str(options.perturbation)}
         )
-        own = scored.manifest_of(runner, eps=design.settings.eps, options=fitting)
+        own = scored.manifest_of(runner, eps=config.settings.eps, options=fitting)
         own["identity"] |= {"fitting data": job.data_digest, "perturbation": tensor_digest(v)}
-        own["settings"]["method"] = design.settings.name if given is None else "universal"
+        own["settings"]["method"] = config.settings.name if given is None else "universal"
         return own
 
     def fit_and_save() -> None:
@@ -105,10 +105,10 @@ def fit_and_score(
         (folder.path / CHECKPOINT).unlink(missing_ok=True)
 
     def prepare() -> None:
-        job.team.share(fit_and_save)
+        job.group.share(fit_and_save)
         v.copy_(read_perturbation(folder.path / PERTURBATION))
 
-    def figures(findings: Findings, summary: dict[str, Any]) -> dict[str, Any]:
+    def figures(diagnostics: Diagnostics, summary: dict[str, Any]) -> dict[str, Any]:
         found = list(folder.rows())
 
         def accuracy(column: str) -> float | None:
@@ -120,14 +120,14 @@ def fit_and_score(
         return {
             "fooling_rate": summary["success_rate"],
             "noise_rate": share(
-                *fooling_rate(job.model, unlabelled, design.settings, fitter.noise())
+                *fooling_rate(job.model, unlabelled, config.settings, fitter.noise())
             ),
             "clean_accuracy": accuracy("clean_class"),
             "perturbed_accuracy": accuracy("predicted"),
             "fitted_on": len(rows) if given is None else None,
         }
 
-    PoolRun(scored, runner, folder).complete(manifest, options.overwrite, figures, prepare)
+    ChunkRun(scored, runner, folder).complete(manifest, options.overwrite, figures, prepare)
 
 
 def fit(fitter: Fitter, folder: RunFolder, progress: bool | None) -> Tensor:

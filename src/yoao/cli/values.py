@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from yoao.attacks.config import Levels
 from yoao.core.classifier import Normalize
+from yoao.core.errors import InputError, brief
 from yoao.data.classes import is_index, look_up
 from yoao.data.depth import SHALLOW
 from yoao.data.pictures import as_shares, open_picture, with_channels
-from yoao.errors import InputError, brief
-from yoao.settings import Levels
 
 
 def numbers(text: str, option: str, example: str) -> tuple[float, ...]:

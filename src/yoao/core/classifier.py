@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from yoao.core.errors import InputError, brief
 from yoao.core.front_end import StandIn
 from yoao.core.heads import Head
 from yoao.core.outputs import LastSquash, are_probabilities, contenders, find_scores, spread
 from yoao.core.seeds import own_random_numbers, random_state
 from yoao.core.tasks import call_as_classifier
-from yoao.errors import InputError, brief
 
 Model = Callable[[Tensor], Any]
 Normalize = tuple[float | Sequence[float], float | Sequence[float]]

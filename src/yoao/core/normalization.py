@@ -21,22 +21,22 @@ SIGNIFICANT = 3  # standard errors, in a sign test on the inputs that change
 Change = Callable[[Tensor], Tensor]
 
 
-def better_normalization(pool: Problem) -> str | None:
+def better_normalization(chunk: Problem) -> str | None:
     """A sentence that names the change under which the model gets clearly more inputs right."""
-    probe, labels = pool.probe, pool.goal.labels
-    if len(probe.shape) != 3 or probe.shape[0] not in (1, 3) or pool.threat.bounds != (0, 1):
+    oracle, labels = chunk.oracle, chunk.goal.labels
+    if len(oracle.shape) != 3 or oracle.shape[0] not in (1, 3) or chunk.threat.bounds != (0, 1):
         return None
-    rows = where(pool.clean.isfinite().all(1))[:SAMPLE]
-    was_right = pool.clean[rows].argmax(1) == labels[rows]
+    rows = where(chunk.clean.isfinite().all(1))[:SAMPLE]
+    was_right = chunk.clean[rows].argmax(1) == labels[rows]
     if len(wrong := rows[~was_right]) <= SIGNIFICANT**2:
         return None
 
     def right_under(change: Change, rows: Tensor) -> Tensor:
-        x = change(pool.x[rows].view(-1, *probe.shape)).flatten(1)
-        return probe.draws(x, pool.rows[rows], 1)[0].argmax(1) == labels[rows]
+        x = change(chunk.x[rows].view(-1, *oracle.shape)).flatten(1)
+        return oracle.draws(x, chunk.rows[rows], 1)[0].argmax(1) == labels[rows]
 
     found = []
-    for remedy, change in changes(pool):
+    for remedy, change in changes(chunk):
         if right_under(change, wrong[:SCREENED]).float().mean() > 0.3:
             right = right_under(change, rows)
             won, lost = int((right & ~was_right).sum()), int((was_right & ~right).sum())
@@ -53,12 +53,12 @@ def better_normalization(pool: Problem) -> str | None:
     )
 
 
-def changes(pool: Problem) -> Iterator[tuple[str, Change]]:
+def changes(chunk: Problem) -> Iterator[tuple[str, Change]]:
     """Each with the words for it. What the caller declared is applied after it."""
-    classifier, channels = pool.probe.classifier, pool.probe.shape[0]
+    classifier, channels = chunk.oracle.classifier, chunk.oracle.shape[0]
 
     def normalising(statistics: Any) -> Change:
-        mean, std = (torch.as_tensor(values).to(pool.x).view(-1, 1, 1) for values in statistics)
+        mean, std = (torch.as_tensor(values).to(chunk.x).view(-1, 1, 1) for values in statistics)
         return lambda x: (x - mean) / std
 
     def undoing(statistics: Any) -> Change:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from yoao.core.errors import InputError, brief
 from yoao.core.rows import Rows
-from yoao.errors import InputError, brief
 
 
 @dataclass

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from yoao.core.bypass import name_of
+from yoao.core.errors import InputError
 from yoao.core.norms import TINY
-from yoao.errors import InputError
 
 
 class LastSquash(TorchFunctionMode):

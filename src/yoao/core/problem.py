@@ -9,8 +9,8 @@ from torch import Tensor
 
 from yoao.core.classifier import VOTES
 from yoao.core.goals import Goal, logit
+from yoao.core.oracle import Cost, Oracle
 from yoao.core.outputs import spread
-from yoao.core.probe import Cost, Probe
 from yoao.core.rows import where
 from yoao.core.threat import Threat
 
@@ -18,7 +18,7 @@ Loss = Callable[[Goal, Tensor], Tensor]  # from a goal and its rows' logits
 
 
 @dataclass(frozen=True)
-class Opening:
+class FirstGradient:
     """A gradient at x that an attack starts with, so that the clean pass can take it too."""
 
     name: str
@@ -28,7 +28,7 @@ class Opening:
 
 @dataclass(frozen=True)
 class Verdicts:
-    """For each row of a pool, the last point that the caller's model confirmed, and its logits."""
+    """For each row of a chunk, the last point that the caller's model confirmed, and its logits."""
 
     points: Tensor
     logits: Tensor
@@ -40,25 +40,25 @@ class Verdicts:
 
 @dataclass(frozen=True)
 class Problem:
-    """Some rows of a pool. Points are flat, (rows, entries); `probe.shape` is one input's shape."""
+    """Some rows of a chunk. Points are flat, (rows, entries); `oracle.shape` is an input's."""
 
-    probe: Probe
+    oracle: Oracle
     goal: Goal
     threat: Threat
     clean: Tensor  # the logits at x
-    opening: Tensor | None  # the gradient at x, for a method that has an Opening
-    rows: Tensor  # the rows' places in the pool
+    first_gradient: Tensor | None  # the gradient at x, for a method that has an FirstGradient
+    rows: Tensor  # the rows' places in the chunk
     verdicts: Verdicts
 
     @classmethod
-    def unopened(cls, probe: Probe, goal: Goal, threat: Threat) -> "Problem":
-        """A pool without its clean pass, for an attack that does not read the clean logits."""
+    def without_clean_pass(cls, oracle: Oracle, goal: Goal, threat: Threat) -> "Problem":
+        """A chunk without its clean pass, for an attack that does not read the clean logits."""
         x = threat.x
-        probe.cost, rows = Cost.zero(len(x), x.device), torch.arange(len(x), device=x.device)
-        return cls(probe, goal, threat, x[:, :0], None, rows, Verdicts(x[:, :0], x[:, :0]))
+        oracle.cost, rows = Cost.zero(len(x), x.device), torch.arange(len(x), device=x.device)
+        return cls(oracle, goal, threat, x[:, :0], None, rows, Verdicts(x[:, :0], x[:, :0]))
 
     def with_clean_pass(self) -> "Problem":
-        clean = self.probe.logits(self.x, self.rows)
+        clean = self.oracle.logits(self.x, self.rows)
         return replace(self, clean=clean, verdicts=Verdicts.none(self.x, clean))
 
     def __len__(self) -> int:
@@ -76,9 +76,15 @@ class Problem:
 
     def taken(self, rows: Tensor) -> "Problem":
         """Any rows, in any order, and any number of times."""
-        opening = None if self.opening is None else self.opening[rows]
-        parts = self.goal[rows], self.threat[rows], self.clean[rows], opening, self.rows[rows]
-        return Problem(self.probe, *parts, self.verdicts)
+        first_gradient = None if self.first_gradient is None else self.first_gradient[rows]
+        parts = (
+            self.goal[rows],
+            self.threat[rows],
+            self.clean[rows],
+            first_gradient,
+            self.rows[rows],
+        )
+        return Problem(self.oracle, *parts, self.verdicts)
 
     @property
     def x(self) -> Tensor:
@@ -111,11 +117,11 @@ class Problem:
         return torch.randn(len(self.verdicts.points), *shape).to(self.x)[self.rows]
 
     def count_step(self) -> None:
-        self.probe.cost.steps[self.rows] += 1
+        self.oracle.cost.steps[self.rows] += 1
 
     def judge(self, points: Tensor) -> Tensor:
         """The logits of the caller's own model. A success is kept for the verifier."""
-        logits = self.probe.logits(points, self.rows)
+        logits = self.oracle.logits(points, self.rows)
         reached = where(self.goal.reached(logits))
         self.verdicts.points[self.rows[reached]] = points[reached]
         self.verdicts.logits[self.rows[reached]] = logits[reached]
@@ -126,8 +132,8 @@ class Problem:
 
         For a randomised model it is the middle one of many fresh draws, by the margin.
         """
-        if self.probe.classifier.randomised:
-            draws = self.probe.draws(points, self.rows, VOTES)
+        if self.oracle.classifier.randomised:
+            draws = self.oracle.draws(points, self.rows, VOTES)
             middle = torch.stack([self.goal.margin(z) for z in draws]).median(0).indices
             return draws[middle, self.all_rows()]
         logits = self.verdicts.logits[self.rows]
@@ -146,7 +152,7 @@ class Problem:
                 logits, None if temperature is None else temperature[part]
             )
 
-        return self.probe.differentiate(points, self.rows, margin, smoothing)
+        return self.oracle.differentiate(points, self.rows, margin, smoothing)
 
     def gradient(
         self, points: Tensor, loss: Loss = Goal.cross_entropy, aim: Goal | None = None,
@@ -154,7 +160,7 @@ class Problem:
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
         """As `margin_gradient`, for a loss that may have another `aim` than the goal."""
         goal = aim or self.goal
-        return self.probe.differentiate(
+        return self.oracle.differentiate(
             points, self.rows, lambda z, part: loss(goal[part], z), smoothing
         )
 
@@ -166,24 +172,24 @@ class Problem:
                 asked = rows[part]
                 return logits.gather(1, rivals[asked]) - logits.gather(1, classes[asked, None])
 
-            logits, w = self.probe.differentiate(points[rows], self.rows[rows], gap)
+            logits, w = self.oracle.differentiate(points[rows], self.rows[rows], gap)
             return gap(logits, slice(None)), w.flatten(1)
 
-        if self.probe.cache and torch.equal(points, self.x):
+        if self.oracle.cache and torch.equal(points, self.x):
             asked = torch.cat([classes[:, None], rivals], 1)
-            f, w = self.probe.remembered("gaps", points, asked, compute)
+            f, w = self.oracle.remembered("gaps", points, asked, compute)
         else:
             f, w = compute(self.all_rows())
         return f, self.threat.masked(w.view(*rivals.shape, -1))
 
     def logit_gradient(self, points: Tensor, classes: Tensor) -> Tensor:
-        return self.probe.differentiate(
+        return self.oracle.differentiate(
             points, self.rows, lambda logits, part: logit(logits, classes[part])
         )[1]
 
     def surely_reached(self, logits: Tensor) -> Tensor:
         """For logits from the tuned view: would the caller's own model agree?"""
-        return self.goal.margin(logits) + self.probe.doubt * spread(self.clean) < 0
+        return self.goal.margin(logits) + self.oracle.doubt * spread(self.clean) < 0
 
 
 def unsolved(

@@ -1,7 +1,7 @@
 """Quick tests, on a few inputs, of what every verdict takes for granted.
 
 That is: the answer to an input is the same each time, whatever came before it or comes with it, and
-it is a row of class scores. The probe is set up to allow for a model of which that is not true.
+it is a row of class scores. The oracle is set up to allow for a model of which that is not true.
 """
 
 from collections.abc import Callable
@@ -10,10 +10,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from yoao.core.errors import InputError, brief
 from yoao.core.heads import Taps, find_head
+from yoao.core.oracle import Oracle
 from yoao.core.outputs import spread
-from yoao.core.probe import Probe
-from yoao.errors import InputError, brief
 
 ROWS, ROWS_ALONE = 4, 2
 # Rounding that differs between batch sizes by up to so many guards just widens the guard.
@@ -31,25 +31,25 @@ HEAD_NOTE = (
 
 
 def allow_for_quirks(
-    probe: Probe, x: Tensor, labelled: bool, find_heads: bool, repeats: int = 0
+    oracle: Oracle, x: Tensor, labelled: bool, find_heads: bool, repeats: int = 0
 ) -> None:
     """`repeats` are further passes, which catch a model that draws only now and then."""
-    classifier, x = probe.classifier, x[: min(ROWS, probe.batch_size)]
+    classifier, x = oracle.classifier, x[: min(ROWS, oracle.batch_size)]
     rows = torch.arange(len(x), device=x.device)
     with Taps((len(x),)) as taps:
-        first = probe.draws(x, rows, 1)[0]
+        first = oracle.draws(x, rows, 1)[0]
     if not classifier.single_score and not classifier.head:
         if not labelled:
             refuse_other_tasks(first, taps)
-        if find_heads and (head := find_head(partial(probe.answer, rows=rows), x, first, taps)):
+        if find_heads and (head := find_head(partial(oracle.answer, rows=rows), x, first, taps)):
             classifier.head, classifier.notes[HEAD_NOTE] = head, None
-            first = probe.draws(x, rows, 1)[0]
+            first = oracle.draws(x, rows, 1)[0]
     if not classifier.randomised:
-        check_repeatable(probe, x, first, repeats)
+        check_repeatable(oracle, x, first, repeats)
 
 
-def check_repeatable(probe: Probe, x: Tensor, first: Tensor, repeats: int) -> None:
-    classifier, rows = probe.classifier, torch.arange(len(x), device=x.device)
+def check_repeatable(oracle: Oracle, x: Tensor, first: Tensor, repeats: int) -> None:
+    classifier, rows = oracle.classifier, torch.arange(len(x), device=x.device)
 
     def moved(logits: Tensor, unit: Callable[[Tensor], Tensor] = classifier.guard) -> float:
         before = first[: logits.shape[-2]]
@@ -57,7 +57,7 @@ def check_repeatable(probe: Probe, x: Tensor, first: Tensor, repeats: int) -> No
 
     # One test for all three faults, since an ordinary model has none.
     try:
-        alone = torch.cat([probe.logits(x[row, None], row[None]) for row in rows[:ROWS_ALONE]])
+        alone = torch.cat([oracle.logits(x[row, None], row[None]) for row in rows[:ROWS_ALONE]])
     except (RuntimeError, ValueError) as error:
         raise InputError(
             f"The model fails on a single input ({brief(error)}); it must take any batch size, so "
@@ -65,23 +65,23 @@ def check_repeatable(probe: Probe, x: Tensor, first: Tensor, repeats: int) -> No
         ) from error
     if moved(alone) <= 0.5 and not repeats:
         return
-    if moved(probe.draws(x, rows, repeats + 2)) > 0.5:
-        refuse_memory(probe, x, rows)
+    if moved(oracle.draws(x, rows, repeats + 2)) > 0.5:
+        refuse_memory(oracle, x, rows)
         classifier.take_as_randomised()  # by a generator of its own
     elif moved(alone) > ROUNDING:
         classifier.coupling, classifier.notes[COUPLED_NOTE] = moved(alone, spread), None
-        probe.pass_alone()
+        oracle.pass_alone()
     elif moved(alone) > 0.5:
         classifier.rounding *= 2 * moved(alone)
 
 
-def refuse_memory(probe: Probe, x: Tensor, rows: Tensor) -> None:
+def refuse_memory(oracle: Oracle, x: Tensor, rows: Tensor) -> None:
     """Noise is as large after any input. Memory fades, or grows steadily, while one is repeated."""
     other = x.flip(1)
 
     def after(earlier: Tensor) -> Tensor:
-        probe.draws(earlier, rows, SETTLING_PASSES)
-        return probe.draws(x, rows, SETTLING_PASSES)
+        oracle.draws(earlier, rows, SETTLING_PASSES)
+        return oracle.draws(x, rows, SETTLING_PASSES)
 
     answers = torch.stack([after(earlier) for earlier in (other, x, other, x)]).flatten(2)
     steps = answers.diff(dim=1)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from yoao.errors import InputError, brief
+from yoao.core.errors import InputError, brief
 
 
 @dataclass(frozen=True)

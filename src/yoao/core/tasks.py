@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from yoao.errors import InputError
+from yoao.core.errors import InputError
 
 FEATURES = "gives features, not classes; choose a classifier, or put a trained head on it"
 PROBLEM_TYPES = {

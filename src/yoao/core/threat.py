@@ -7,9 +7,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from yoao.core.errors import InputError
 from yoao.core.norms import L0, Linf, Norm, SmoothNorm
 from yoao.core.rows import where
-from yoao.errors import InputError
 
 # Single-precision error that a value may carry and still count as on the grid, in levels.
 GRID_TOLERANCE = 1e-3

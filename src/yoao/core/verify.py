@@ -14,17 +14,17 @@ STATUSES: tuple[Status, ...] = "not_fooled", "fooled", "already_wrong", "invalid
 
 
 def verify(
-    pool: Problem, attacked: Tensor, candidates: Tensor, claimed: Tensor | None = None
+    chunk: Problem, attacked: Tensor, candidates: Tensor, claimed: Tensor | None = None
 ) -> Result:
-    """Judge the `candidates` for the rows `attacked`; the pool's other rows stay as they are.
+    """Judge the `candidates` for the rows `attacked`; the chunk's other rows stay as they are.
 
     Each candidate is made to obey the threat, and succeeds only if the caller's own model says so
     of that very point. An evaluation says which candidates it has `claimed`. They need no guard,
     since there an error of the model that went uncounted would flatter it.
     """
-    problem = pool[attacked]
+    problem = chunk[attacked]
     # The search's allowance for a randomised model's noise is no part of the verdict.
-    guard = pool.probe.classifier.guard(problem.clean) * (claimed is None)
+    guard = chunk.oracle.classifier.guard(problem.clean) * (claimed is None)
     goal = replace(problem.goal, guard=guard)
     points = problem.threat.project(candidates)
     valid = candidates.sum(1).isfinite()
@@ -40,30 +40,30 @@ def verify(
     # success at another batch size.
     undecided = ~fooled & replace(goal, guard=-guard).reached(logits)
     kept = where(valid & allowed & ~undecided)
-    adversarial = pool.x.index_copy(0, attacked[kept], points[kept])
-    final = pool.clean.index_copy(0, attacked[kept], logits[kept])
+    adversarial = chunk.x.index_copy(0, attacked[kept], points[kept])
+    final = chunk.clean.index_copy(0, attacked[kept], logits[kept])
 
-    readable = pool.clean.isfinite().all(1)
-    wrong = readable & (pool.clean.argmax(1) != pool.goal.labels)
+    readable = chunk.clean.isfinite().all(1)
+    wrong = readable & (chunk.clean.argmax(1) != chunk.goal.labels)
     code = torch.where(wrong, STATUSES.index("already_wrong"), STATUSES.index("invalid"))
     code[attacked] = fooled.long().where(valid, STATUSES.index("invalid"))
     success = code == STATUSES.index("fooled")
-    distance = pool.threat.distance(adversarial).where(success, math.inf)
+    distance = chunk.threat.distance(adversarial).where(success, math.inf)
     distance[wrong] = 0
     return Result(
-        adversarial=adversarial.view(-1, *pool.probe.shape),
+        adversarial=adversarial.view(-1, *chunk.oracle.shape),
         status=[STATUSES[index] for index in code.tolist()],
         success=success,
         distance=distance,
         predicted=final.argmax(1).where(readable, -1),
         confidence=final.softmax(1).amax(1),
-        label=pool.goal.labels,
-        clean_class=pool.clean.argmax(1).where(readable, -1),
-        clean_confidence=pool.clean.softmax(1).amax(1),
-        steps=pool.probe.cost.steps,
-        forwards=pool.probe.cost.forwards,
-        backwards=pool.probe.cost.backwards,
-        norm=pool.threat.norm.name,
-        eps=pool.threat.eps,
-        levels=pool.threat.levels,
+        label=chunk.goal.labels,
+        clean_class=chunk.clean.argmax(1).where(readable, -1),
+        clean_confidence=chunk.clean.softmax(1).amax(1),
+        steps=chunk.oracle.cost.steps,
+        forwards=chunk.oracle.cost.forwards,
+        backwards=chunk.oracle.cost.backwards,
+        norm=chunk.threat.norm.name,
+        eps=chunk.threat.eps,
+        levels=chunk.threat.levels,
     )

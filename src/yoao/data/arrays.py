@@ -17,13 +17,13 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
+from yoao.core.errors import InputError, brief
 from yoao.core.samples import as_classes
 from yoao.data.depth import DEEP, SHALLOW
 from yoao.data.encoded import IN_16_BITS, Request
 from yoao.data.fitting import Fitting
 from yoao.data.imageset import ImageSet
 from yoao.data.splits import KINDS, TEST, TRAIN, WHOLE, Splits, kind_of
-from yoao.errors import InputError, brief
 
 Array = NDArray[Any]
 DAMAGED = OSError, ValueError, EOFError, BadZipFile, zlib.error

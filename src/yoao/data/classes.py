@@ -10,7 +10,7 @@ from unicodedata import normalize
 import torch
 
 from yoao.core.classifier import Classifier
-from yoao.errors import InputError
+from yoao.core.errors import InputError
 
 
 def class_indices(

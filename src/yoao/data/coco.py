@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from yoao.core.errors import InputError
 from yoao.core.objects import Objects
 from yoao.data.classes import look_up
-from yoao.errors import InputError
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ import torch
 from PIL.ExifTags import Base
 from torch import Tensor
 
+from yoao.core.errors import InputError, brief
 from yoao.core.objects import Objects
 from yoao.data.coco import Annotation, Annotations
 from yoao.data.depth import UNREADABLE, opened
-from yoao.errors import InputError, brief
 
 FLAWED = 0.1  # Real annotations have a few odd boxes. More than this share is a fault of the file.
 QUARTER_TURNS = 5, 6, 7, 8  # EXIF's orientations that swap the sides. 2 to 4 flip or turn by half.

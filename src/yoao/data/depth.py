@@ -39,7 +39,7 @@ class Depth:
                 if isinstance(source, Path) and source.suffix.lower() in ALWAYS_SHALLOW:
                     continue
                 if (start := first_bytes(source)).startswith(PNG_SIGNATURE):
-                    deep |= start.endswith(b"\x10")  # far quicker than opening it
+                    deep |= start.endswith(b"\x10")  # far quicker than first_gradient it
                     continue
                 with opened(source) as file:
                     deep |= has_16_bits(file) or file.mode == "F"

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from yoao.core.errors import InputError, brief
 from yoao.data.depth import DEEP, UNREADABLE, WIDENING, Depth, Source
 from yoao.data.fitting import Fitting
 from yoao.data.imageset import ImageSet
 from yoao.data.memory import check_sizes
 from yoao.data.pictures import Picture, channels_first, open_picture
-from yoao.errors import InputError, brief
 
 Labels = tuple[Tensor | None, Sequence[str] | None]  # of the inputs; the classes' names, if told
 IN_16_BITS = "; 16 bits deep, with 65535 as white"

@@ -10,11 +10,11 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor, nn
 
+from yoao.core.errors import InputError
+from yoao.core.preprocessing import Preprocessing
 from yoao.data.depth import DEEP
 from yoao.data.pictures import Picture, channels_first, with_channels
 from yoao.data.resampling import Loader, resized_like
-from yoao.errors import InputError
-from yoao.models.pretrained import Preprocessing
 
 LARGEST_SIZE = 8000  # a side of the largest photo that an attack takes
 

@@ -9,12 +9,12 @@ from typing import NoReturn
 
 import torch
 
+from yoao.core.errors import InputError
 from yoao.data.classes import class_indices
 from yoao.data.encoded import Labels, Request, from_files
 from yoao.data.imageset import ImageSet
 from yoao.data.outputs import MANIFEST, leads_to_a_run, outputs_in
 from yoao.data.pictures import SUFFIXES
-from yoao.errors import InputError
 
 SYSTEM_FOLDERS = {
     "__MACOSX", "@eaDir", "__pycache__", "lost+found", "$RECYCLE.BIN", "System Volume Information",

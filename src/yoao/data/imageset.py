@@ -1,4 +1,4 @@
-"""Images on disk, read a pool at a time."""
+"""Images on disk, read a chunk at a time."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,9 +11,9 @@ from PIL.Image import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from yoao.core.errors import InputError
 from yoao.core.samples import Samples
 from yoao.data.sampling import families, kept_rows
-from yoao.errors import InputError
 
 
 @dataclass(frozen=True, eq=False, repr=False)

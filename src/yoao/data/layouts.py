@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from yoao.core.errors import InputError
 from yoao.data.encoded import Request
 from yoao.data.folders import (
     class_folders,
@@ -32,7 +33,6 @@ from yoao.data.tables import (
     rows_by_split,
     table_splits,
 )
-from yoao.errors import InputError
 
 LABEL_FILES = r"label|truth|metadata"
 OTHER_FORMS = *WORKBOOK_SUFFIXES, ".json", ".jsonl", ".npy"

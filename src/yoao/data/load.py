@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from yoao.core.classifier import Model
+from yoao.core.errors import InputError
 from yoao.data import named
 from yoao.data.arrays import array_splits, idx_splits
 from yoao.data.encoded import Request
@@ -18,7 +19,6 @@ from yoao.data.paths import located, path_and_split
 from yoao.data.pictures import SUFFIXES
 from yoao.data.splits import WHOLE, Splits, by_path, chosen
 from yoao.data.tables import TABLE_SUFFIXES, WORKBOOK_SUFFIXES, Columns, table_splits
-from yoao.errors import InputError
 
 PARQUET_WITHIN = 3  # levels of folders, as in default/test/0000.parquet
 

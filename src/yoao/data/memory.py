@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from yoao.core.errors import InputError
 from yoao.data.depth import UNREADABLE, Source, opened
-from yoao.errors import InputError
 
 MOST_PIXELS = 64_000_000
 # Measured, with some room: docs/data.md has the figures.

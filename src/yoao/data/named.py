@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from yoao.core.errors import InputError, brief
 from yoao.data.arrays import Array, from_arrays, is_idx_images, npz_keys, read_mnist, read_npz
 from yoao.data.encoded import Request
 from yoao.data.imageset import ImageSet
 from yoao.data.splits import TEST, TRAIN, Splits
-from yoao.errors import InputError, brief
 
 NAMES = {
     "cifar10": "CIFAR10", "cifar100": "CIFAR100", "mnist": "MNIST", "fashion-mnist": "FashionMNIST",

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from yoao.core.classifier import Classifier, Normalize
+from yoao.core.errors import InputError
 from yoao.data.folders import top_folder
 from yoao.data.imageset import ImageSet
 from yoao.data.resampling import ThroughLoader
 from yoao.data.sampling import stratified
-from yoao.errors import InputError
 
 ASKED, BATCH = 64, 8
 LEAST_ACCURACY = 0.3  # Below it, an untrained model could favour either order by chance.

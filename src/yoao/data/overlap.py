@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
+from yoao.core.errors import InputError
 from yoao.data.imageset import ImageSet
 from yoao.data.indexed import Indexed
-from yoao.errors import InputError
 
 BATCH = 64
 STRAYS = 0.02  # Published sets, such as CIFAR-100, have a few test images among the training ones.

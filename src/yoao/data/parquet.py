@@ -13,12 +13,12 @@ from typing import Any
 
 import torch
 
+from yoao.core.errors import InputError, brief
 from yoao.data.classes import class_indices, count_classes, look_up
 from yoao.data.encoded import Labels, Request, from_encoded
 from yoao.data.imageset import ImageSet
 from yoao.data.splits import WHOLE, Splits, kind_of
 from yoao.data.tables import LABEL_COLUMNS, Columns
-from yoao.errors import InputError, brief
 
 CACHED_BYTES = 256 << 20
 SURVEYED = 64  # the rows that tell the depth

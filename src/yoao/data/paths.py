@@ -9,8 +9,8 @@ from functools import cache
 from pathlib import Path, PurePosixPath
 from unicodedata import normalize
 
+from yoao.core.errors import InputError
 from yoao.data.folders import find_images
-from yoao.errors import InputError
 
 ELSEWHERE = r"/|~|\.\./|\w+:"  # how a path starts that does not lie below the table's folder
 

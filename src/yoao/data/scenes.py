@@ -12,6 +12,7 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
+from yoao.core.errors import InputError
 from yoao.core.samples import Samples
 from yoao.core.seeds import own_random_numbers, random_state
 from yoao.data.coco import Annotation, Annotations
@@ -23,7 +24,6 @@ from yoao.data.paths import located, path_and_split
 from yoao.data.pictures import as_shares, as_shown, channels_first, with_channels
 from yoao.data.sampling import kept_rows
 from yoao.data.splits import WHOLE, by_path, chosen
-from yoao.errors import InputError
 
 Scenes = tuple[ImageSet, Annotations | None]
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from yoao.core.errors import InputError
 from yoao.data.encoded import Request
 from yoao.data.imageset import ImageSet
-from yoao.errors import InputError
 
 TRAIN, VALIDATION, TEST = "train", "validation", "test"
 KINDS = {

@@ -1,4 +1,4 @@
-"""Whatever the caller passed as data, as pools of samples."""
+"""Whatever the caller passed as data, as chunks of samples."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
@@ -11,12 +11,12 @@ from PIL.Image import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
+from yoao.core.errors import InputError, brief
 from yoao.core.samples import Samples
 from yoao.data.imageset import ImageSet
 from yoao.data.pictures import as_shares, as_shown
-from yoao.errors import InputError, brief
 
-PoolSize = Callable[[int], int]  # from the entries of one input to the rows of a pool
+ChunkSize = Callable[[int], int]  # from the entries of one input to the rows of a chunk
 KEYS = ("pixel_values", "image", "images", "img", "x"), ("label", "labels", "target", "y")
 
 
@@ -29,10 +29,10 @@ def count_inputs(data: Any) -> int | None:
     return len(data) if isinstance(data, Sized) else None
 
 
-def pools(
-    data: Any, labels: Any, size: PoolSize, starts: Iterable[int] | None = None
+def chunks(
+    data: Any, labels: Any, size: ChunkSize, starts: Iterable[int] | None = None
 ) -> Iterator[Samples]:
-    """`starts` chooses among the pools of an ImageSet."""
+    """`starts` chooses among the chunks of an ImageSet."""
     if isinstance(data, Tensor | np.ndarray):
         return regrouped([Samples.checked(data, labels)], size)
     # Such as a Hugging Face data set, which is no subclass of torch's.
@@ -54,7 +54,7 @@ def pools(
 
 
 def read_ahead(data: ImageSet, size: int, starts: Iterable[int]) -> Iterator[Samples]:
-    """Decodes the next pool while the caller works on this one."""
+    """Decodes the next chunk while the caller works on this one."""
 
     def read(start: int) -> Samples:
         return replace(data.read(slice(start, start + size)), start=start)
@@ -106,7 +106,7 @@ def unpacked(loader: Iterable[Any]) -> Iterator[Samples]:
         ) from error
 
 
-def regrouped(batches: Iterable[Samples], size: PoolSize) -> Iterator[Samples]:
+def regrouped(batches: Iterable[Samples], size: ChunkSize) -> Iterator[Samples]:
     waiting: list[Samples] = []
     shape, start = None, 0
     for batch in batches:
@@ -117,8 +117,8 @@ def regrouped(batches: Iterable[Samples], size: PoolSize) -> Iterator[Samples]:
                 "resize them to one size."
             )
         while len(batch) >= (missing := size(math.prod(shape)) - sum(map(len, waiting))):
-            yield (pool := replace(Samples.joined([*waiting, batch[:missing]]), start=start))
-            waiting, batch, start = [], batch[missing:], pool.places.stop
+            yield (chunk := replace(Samples.joined([*waiting, batch[:missing]]), start=start))
+            waiting, batch, start = [], batch[missing:], chunk.places.stop
         if len(batch):
             waiting.append(batch)
     if waiting:

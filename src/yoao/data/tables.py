@@ -16,6 +16,7 @@ from unicodedata import normalize
 import torch
 from charset_normalizer import from_bytes
 
+from yoao.core.errors import InputError
 from yoao.data.classes import class_indices
 from yoao.data.encoded import Labels, Request, from_files
 from yoao.data.folders import top_folder
@@ -23,7 +24,6 @@ from yoao.data.imageset import ImageSet
 from yoao.data.paths import image_finder
 from yoao.data.pictures import SUFFIXES
 from yoao.data.splits import Splits, by_path, kind_of
-from yoao.errors import InputError
 
 TABLE_SUFFIXES = ".csv", ".tsv", ".txt"
 WORKBOOK_SUFFIXES = ".xlsx", ".xls", ".ods"

@@ -8,12 +8,12 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
+from yoao.core.errors import InputError
 from yoao.core.objects import Objects, overlaps
 from yoao.core.rows import where
 from yoao.core.samples import as_tensor
 from yoao.data.classes import look_up
 from yoao.detection.goals import NEAR, GoalName, SceneGoal
-from yoao.errors import InputError
 
 ClassName = int | str
 

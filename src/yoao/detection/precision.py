@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
+from yoao.core.errors import InputError
 from yoao.core.objects import Objects
 from yoao.core.rows import where
 from yoao.data.coco import Annotation
-from yoao.errors import InputError
 
 
 def require_extra() -> None:

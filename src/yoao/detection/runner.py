@@ -8,9 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from yoao.attacks.build import chunk_mask
+from yoao.attacks.config import AttackConfig
 from yoao.attacks.custom import AttackFunction
+from yoao.attacks.runner import Outcome, Runner
+from yoao.core.errors import InputError
 from yoao.core.objects import Objects, overlaps
-from yoao.core.probe import Probe
+from yoao.core.oracle import Oracle
 from yoao.core.problem import Problem
 from yoao.core.rows import where
 from yoao.core.samples import Samples
@@ -20,10 +24,6 @@ from yoao.data.imageset import ImageSet
 from yoao.detection.aim import Aim
 from yoao.detection.goals import NEAR, SceneGoal
 from yoao.detection.scene import Scene
-from yoao.errors import InputError
-from yoao.posing import pool_mask
-from yoao.runner import Outcome, Runner
-from yoao.settings import Settings
 
 # One mask for all images, "objects" for the chosen objects' boxes, or each image's by its place.
 Mask = Tensor | str | Callable[[int], Any] | None
@@ -32,9 +32,9 @@ Mask = Tensor | str | Callable[[int], Any] | None
 def detection_settings(
     goal: str, method: str | AttackFunction | None, norm: str | None, eps: float | str | None,
     steps: int | None, options: dict[str, Any], **others: Any,
-) -> Settings:  # fmt: skip
+) -> AttackConfig:  # fmt: skip
     usual = "once" if eps is None else "anneal"
-    settings = Settings.resolve(method or usual, norm, eps, steps, options, **others)
+    settings = AttackConfig.resolve(method or usual, norm, eps, steps, options, **others)
     # Mean average precision goes on falling after the objects are lost.
     if goal == "untargeted" and "early_stop" in settings.options and "early_stop" not in options:
         return replace(settings, options=settings.options | {"early_stop": False})
@@ -73,8 +73,8 @@ COUNTS = "objects", "objects_left", "clean_detections", "detections"
 
 class DetectionRunner(Runner):
     def __init__(
-        self, detector: Any, data: ImageSet, annotations: Annotations | None, settings: Settings,
-        aim: Aim, mask: Mask = None,
+        self, detector: Any, data: ImageSet, annotations: Annotations | None,
+        settings: AttackConfig, aim: Aim, mask: Mask = None,
     ) -> None:  # fmt: skip
         if isinstance(mask, str) and (
             mask != "objects" or (aim.goal == "fabricate" and aim.box is None)
@@ -92,7 +92,7 @@ class DetectionRunner(Runner):
     def solve(self, samples: Samples) -> SceneOutcome:
         self.scene.begin(samples.start)
         outcome = super().solve(samples)
-        done = SceneOutcome(samples, outcome.result, outcome.findings)
+        done = SceneOutcome(samples, outcome.result, outcome.diagnostics)
         if done.status != "invalid":
             assert self.scene.goal
             before, after = map(
@@ -102,28 +102,30 @@ class DetectionRunner(Runner):
             done.cells = compared(self.scene.goal, after.to(self.classifier.device))
         return done
 
-    def pose(self, samples: Samples) -> Problem:
-        pool = super().pose(replace(samples, labels=torch.zeros(1, dtype=torch.long)))
-        if self.annotations and pool.clean.isfinite().all():
+    def build_problem(self, samples: Samples) -> Problem:
+        chunk = super().build_problem(replace(samples, labels=torch.zeros(1, dtype=torch.long)))
+        if self.annotations and chunk.clean.isfinite().all():
             self.annotations.images[samples.start].check_size(
                 self.data.ids[samples.start], samples.inputs.shape
             )
             self.annotations = self.annotations.labelled_for(*self.scene.classes)
         if not isinstance(self.mask, str):
-            return pool
+            return chunk
         goal = self.scene.goal
         assert goal
-        mask = inside(goal.chosen.boxes if goal.place is None else goal.place, pool.probe.shape)
-        return pool.within(replace(pool.threat, mask=mask.flatten()[None]))
+        mask = inside(goal.chosen.boxes if goal.place is None else goal.place, chunk.oracle.shape)
+        return chunk.within(replace(chunk.threat, mask=mask.flatten()[None]))
 
     def mask_of(self, samples: Samples) -> Tensor | None:
         mask = self.mask(samples.start) if callable(self.mask) else self.mask
         shape = samples.inputs.shape[1:]
-        return None if isinstance(mask, str) else pool_mask(mask, shape, samples.places, self.count)
+        return (
+            None if isinstance(mask, str) else chunk_mask(mask, shape, samples.places, self.count)
+        )
 
-    def set_up(self, probe: Probe, head: Threat) -> None:
+    def set_up(self, oracle: Oracle, head: Threat) -> None:
         """No tuned view: frozen batch norm leaves it little to fold, and bfloat16 moves boxes."""
-        probe.softens_attention = True
+        oracle.softens_attention = True
 
 
 def inside(boxes: Tensor, shape: torch.Size) -> Tensor:

@@ -1,6 +1,6 @@
 """A detector under a goal, as a model with two classes: 0 until the goal is reached, then 1.
 
-That is all that the attacks, the probe and the verifier need.
+That is all that the attacks, the oracle and the verifier need.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from yoao.core.bypass import with_gradient_of
+from yoao.core.errors import InputError
 from yoao.core.objects import Objects
 from yoao.core.rows import where
 from yoao.detection.aim import Aim
 from yoao.detection.goals import SURE, SceneGoal, Sight
-from yoao.errors import InputError
 
 # How far past the threshold a score must be, in log-odds, for other rounding not to undo it.
 # TensorFloat-32, which CUDA convolutions use by default, keeps only ten bits.

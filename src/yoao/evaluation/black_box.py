@@ -34,7 +34,7 @@ def search_randomly(problem: Problem, start: Closest, queries: int, widest: floa
         for _ in range(PASSES_BETWEEN_DROPS):
             problem.count_step()
             points = pushed(many, best.point[rows].repeat(count, 1), widest * (1 - asked / queries))
-            trials = Closest.at(many, points, many.probe.logits(points, many.rows))
+            trials = Closest.at(many, points, many.oracle.logits(points, many.rows))
             chosen = trials.lead.view(count, -1).argmin(0) * len(rows) + problem.all_rows()
             best.offer(rows, trials[chosen])
             asked += count
@@ -43,7 +43,7 @@ def search_randomly(problem: Problem, start: Closest, queries: int, widest: floa
 
 def pushed(problem: Problem, points: Tensor, share: float) -> Tensor:
     """The nearest allowed points to these with one window each moved, each channel its own way."""
-    shape, threat, count = problem.probe.shape, problem.threat, len(points)
+    shape, threat, count = problem.oracle.shape, problem.threat, len(points)
     window, signs = torch.ones(count, *[1] * len(shape)), [count]
     for axis, length in enumerate(shape, 1):
         channels = len(shape) > 2 and length <= CHANNELS
@@ -73,12 +73,12 @@ def class_slopes(problem: Problem) -> Tensor:
     probes = min(entries, PROBES_A_CLASS * classes, MOST_PROBES)
     sample = problem[problem.all_rows()[:: -(-count // SLOPE_ROWS)]]
     group, signs = torch.randperm(entries) % probes, (torch.rand(entries) - 0.5).sign()
-    base, changes = sample.probe.logits(sample.x, sample.rows), []
-    for numbers in torch.arange(probes).split(sample.probe.batch_size):
+    base, changes = sample.oracle.logits(sample.x, sample.rows), []
+    for numbers in torch.arange(probes).split(sample.oracle.batch_size):
         rows, moves = (numbers % len(sample)).to(base.device), (group == numbers[:, None]) * signs
         threat, moves = sample.threat[rows], moves.to(base)
         points = threat.project(threat.x + threat.radius * moves / threat.norm.size(moves)[:, None])
-        change = sample.probe.logits(points, sample.rows[rows]) - base[rows]
+        change = sample.oracle.logits(points, sample.rows[rows]) - base[rows]
         changes.append(change / threat.distance(points)[:, None])
     jacobian = torch.cat(changes).nan_to_num(0, 0, 0).T
     labels, places = problem.goal.labels.unique(return_inverse=True)
@@ -113,5 +113,5 @@ def differences(one: Problem, u: Tensor) -> tuple[Tensor, Tensor]:
     step = threat.span / 128 if threat.bounds else threat.radius / 8
     steps = step * (torch.where(u > sum(threat.bounds) / 2, -1, 1) if threat.bounds else 1 + 0 * u)
     points = torch.cat([u, u + steps[0].diag().to(u)])
-    logits = one.probe.logits(points, one.rows.expand(entries + 1))
+    logits = one.oracle.logits(points, one.rows.expand(entries + 1))
     return logits[:1], ((logits[1:] - logits[:1]) / steps.T).nan_to_num(0, 0, 0)

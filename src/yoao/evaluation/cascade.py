@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from yoao.attacks.apgd import project
 from yoao.attacks.tight import tight
+from yoao.core.diagnostics import Diagnostics
 from yoao.core.goals import Goal, logit, without
 from yoao.core.norms import L1, TINY, Linf
 from yoao.core.outputs import spread
@@ -22,7 +23,6 @@ from yoao.evaluation.black_box import by_differences, class_slopes, search_rando
 from yoao.evaluation.planes import Planes
 from yoao.evaluation.ranking import Patience, go_down
 from yoao.evaluation.search import Closest, climb, full_step, gap_or_margin, judged, noise
-from yoao.findings import Findings
 
 # Chosen on CIFAR-10 and MNIST test images from the 2,000th on. The dearer a try, the fewer.
 FIRST_STEPS, RIVAL_STEPS, STEPS, QUERIES = 6, 2, 16, 80
@@ -44,8 +44,8 @@ Search = Callable[[Problem, Tensor, Tensor, float], Closest]
 class Cascade:
     """Holds each row's best point. `stage` names the stage that broke it, or is empty."""
 
-    def __init__(self, problem: Problem, effort: float, findings: Findings) -> None:
-        self.problem, self.findings = problem, findings
+    def __init__(self, problem: Problem, effort: float, diagnostics: Diagnostics) -> None:
+        self.problem, self.diagnostics = problem, diagnostics
         self.more = math.sqrt(effort)  # of the rows, and again of the steps
         self.best = Closest.at_inputs(problem)
         self.stage = [""] * len(problem)
@@ -57,7 +57,7 @@ class Cascade:
 
     def with_gradients(self) -> Tensor:
         """The stages after the first steps. Says which rows fell in the very last turn."""
-        with accounted("each rival", self.problem, self.findings):
+        with accounted("each rival", self.problem, self.diagnostics):
             expected = self.expected_leads()
         self.attack("each rival", BRIEF, self.from_input, expected)
         if not self.randomised and not self.broken.all():
@@ -78,10 +78,10 @@ class Cascade:
         problem, reference = self.problem, self.problem.goal.labels.mode().values
         count, most = FIRST_PLANES, max(PLANE_ENTRIES // problem.x.shape[1], 1)
         done, rows = 0, where(~self.broken)
-        with accounted("distant planes", problem, self.findings):
+        with accounted("distant planes", problem, self.diagnostics):
             own = Planes.at(problem[rows], problem.x[rows], problem.goal.labels[rows], reference)
         while done < self.more * PLANES_A_CLASS * len(classes) and not self.broken.all():
-            with accounted("distant planes", problem, self.findings):
+            with accounted("distant planes", problem, self.diagnostics):
                 turn = (done + torch.arange(count, device=rows.device)) % len(classes)
                 planes = Planes.far_from(problem, classes[turn], reference)
             before = self.best.lead.clone()
@@ -163,19 +163,19 @@ class Cascade:
             return self.best[rows]
         name = self.source or name
         rivals = self.best.leads[rows].argmin(1) if rivals is None else rivals
-        with accounted(name, self.problem, self.findings):
+        with accounted(name, self.problem, self.diagnostics):
             found = search(self.problem[rows], rows, rivals, length * self.more)
             self.broken[rows] = confirmed(self.problem[rows], found)
             self.best.lead[rows[self.broken[rows]]] = math.inf  # Its example replaces any point.
             self.best.offer(rows, found)
         for row in rows[self.broken[rows]].tolist():
             self.stage[row] = name
-        self.findings.add(f"broke/{name}", int(self.broken[rows].sum()))
+        self.diagnostics.add(f"broke/{name}", int(self.broken[rows].sum()))
         return found
 
     @property
     def randomised(self) -> bool:
-        return self.problem.probe.classifier.randomised
+        return self.problem.oracle.classifier.randomised
 
     def closest(self, count: int) -> Tensor:
         """The survivors with the least lead left."""
@@ -192,15 +192,15 @@ class Cascade:
         return (1 - taken[:, None] * rates).fmin(leads).where(leads.isfinite(), math.inf)
 
     def soft_margin(self, problem: Problem, rows: Tensor, _: Tensor, length: float) -> Closest:
-        assert problem.opening is not None
-        start = problem.x if self.source else full_step(problem, problem.opening)
+        assert problem.first_gradient is not None
+        start = problem.x if self.source else full_step(problem, problem.first_gradient)
         return climb(problem, start, math.ceil(FIRST_STEPS * length))
 
     def from_input(self, problem: Problem, rows: Tensor, rivals: Tensor, length: float) -> Closest:
         """Its first step is exact on a linear model."""
         problem.count_step()
         gap = gap_or_margin(problem, rivals, 0)
-        gradient = problem.probe.differentiate(problem.x, problem.rows, gap, smoothing=0.5)[1]
+        gradient = problem.oracle.differentiate(problem.x, problem.rows, gap, smoothing=0.5)[1]
         start, steps = full_step(problem, gradient), math.ceil(RIVAL_STEPS * length)
         return climb(problem, start, steps, rival=rivals, smoothing=0.5)
 
@@ -214,7 +214,7 @@ class Cascade:
     def from_best(self, problem: Problem, rows: Tensor, rivals: Tensor, length: float) -> Closest:
         """On the model itself, since the last of a lead is under the tuned view's error."""
         start, steps = self.best.point[rows], math.ceil(STEPS * length)
-        with changed(problem.probe, view=None, doubt=0.0):
+        with changed(problem.oracle, view=None, doubt=0.0):
             return climb(problem, start, steps, rival=rivals, smoothing=0.2, stride=0.3)
 
     def tight(self, problem: Problem, rows: Tensor, _: Tensor, length: float) -> Closest:
@@ -245,7 +245,7 @@ def confirmed(problem: Problem, found: Closest) -> Tensor:
     Near the boundary, `found` gets the model's own answers.
     """
     goal, broken = Goal(problem.goal.labels), torch.zeros_like(problem.rows, dtype=torch.bool)
-    if len(rows := where(goal.margin(found.logits) < problem.probe.doubt * spread(problem.clean))):
+    if len(rows := where(goal.margin(found.logits) < problem.oracle.doubt * spread(problem.clean))):
         real = Closest.at(problem[rows], found.point[rows], problem[rows].recall(found.point[rows]))
         real.leads = real.leads.minimum(found.leads[rows]).maximum(real.lead[:, None])
         found[rows], broken[rows] = real, goal[rows].reached(real.logits)
@@ -253,9 +253,9 @@ def confirmed(problem: Problem, found: Closest) -> Tensor:
 
 
 @contextmanager
-def accounted(name: str, problem: Problem, findings: Findings) -> Iterator[None]:
+def accounted(name: str, problem: Problem, diagnostics: Diagnostics) -> Iterator[None]:
     """Charges the passes and the time to the stage `name`."""
-    cost = problem.probe.cost
+    cost = problem.oracle.cost
 
     def meters() -> dict[str, float]:
         passes = {"forwards": int(cost.forwards.sum()), "backwards": int(cost.backwards.sum())}
@@ -264,7 +264,7 @@ def accounted(name: str, problem: Problem, findings: Findings) -> Iterator[None]
     before = meters()
     yield
     for meter, value in meters().items():
-        findings.add(f"{meter}/{name}", value - before[meter])
+        diagnostics.add(f"{meter}/{name}", value - before[meter])
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """The self-checks, in words, and when each counts as triggered.
 
 After Carlini et al. 2019, Athalye et al. 2018, Tramèr et al. 2020, Pintor et al. 2022, and
-AutoAttack's flags. probes.py and siege.py take the measurements.
+AutoAttack's flags. model_checks.py and escalation.py take the measurements.
 """
 
 import statistics
@@ -10,9 +10,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from yoao.errors import InputError
-from yoao.figures import budget_text
-from yoao.findings import Findings
+from yoao.core.diagnostics import Diagnostics
+from yoao.core.errors import InputError
+from yoao.core.figures import budget_text
 
 # What a triggered check means for the figure: it stands, it may be too high, or it is void.
 Weight = Literal["handled", "doubt", "void"]
@@ -156,25 +156,27 @@ def accepted_names(given: Iterable[str]) -> tuple[str, ...]:
 
 
 def measured_checks(
-    findings: Findings, ids: Sequence[str], holding: Mapping[float, int]
+    diagnostics: Diagnostics, ids: Sequence[str], holding: Mapping[float, int]
 ) -> list[Check]:
     """`holding` has the number of inputs that hold at each budget, rising."""
     checks = []
     for key, rule in RULES.items():
         # A check is of the model, or of the search at one budget.
         places = {None: key} | {eps: f"{key}@{eps!r}" for eps in reversed(list(holding))}
-        tried = {eps: place for eps, place in places.items() if findings[f"tried/{place}"]}
-        found = [measured(rule, place, eps, findings, ids, holding) for eps, place in tried.items()]
+        tried = {eps: place for eps, place in places.items() if diagnostics[f"tried/{place}"]}
+        found = [
+            measured(rule, place, eps, diagnostics, ids, holding) for eps, place in tried.items()
+        ]
         found.append(Check(rule.name, "not run", f"Not run: {rule.skipped}.", rule.weight))
         checks.append(next((check for check in found if check.triggered), found[0]))
     return checks
 
 
 def measured(
-    rule: Rule, key: str, eps: float | None, findings: Findings, ids: Sequence[str],
+    rule: Rule, key: str, eps: float | None, diagnostics: Diagnostics, ids: Sequence[str],
     holding: Mapping[float, int],
 ) -> Check:  # fmt: skip
-    tried, failed = findings[f"tried/{key}"], findings[f"failed/{key}"]
+    tried, failed = diagnostics[f"tried/{key}"], diagnostics[f"failed/{key}"]
     where = f"At {budget_text(eps)}, " if eps is not None and len(holding) > 1 else ""
     found = f"{where}{failed} of {tried} inputs {rule.fault}." if rule.fault else "None was amiss."
     if failed <= rule.tolerated * tried:
@@ -182,15 +184,15 @@ def measured(
     left = holding[eps] if eps is not None else max(holding.values(), default=1)
     if rule.of_attack and rule.weight == "doubt" and not left:
         return Check(rule.name, "passed", f"{found} But no input holds.", rule.weight)
-    message = findings.messages.get(key) or f"{found} {rule.remedy}"
-    message += spread_of_draws(findings) * (key == "randomised")
-    concerned = [ids[place] for place in findings.concerned.get(key, ())]
+    message = diagnostics.messages.get(key) or f"{found} {rule.remedy}"
+    message += spread_of_draws(diagnostics) * (key == "randomised")
+    concerned = [ids[place] for place in diagnostics.concerned.get(key, ())]
     return Check(rule.name, "triggered", message, rule.weight, concerned, eps)
 
 
-def spread_of_draws(findings: Findings) -> str:
-    counts = [n for key, n in findings.counts.items() if key.startswith("right in draw/")]
-    shares = [count / findings["inputs"] for count in counts]
+def spread_of_draws(diagnostics: Diagnostics) -> str:
+    counts = [n for key, n in diagnostics.counts.items() if key.startswith("right in draw/")]
+    shares = [count / diagnostics["inputs"] for count in counts]
     if not shares:
         return ""
     return (
@@ -200,9 +202,9 @@ def spread_of_draws(findings: Findings) -> str:
 
 
 def clean_accuracy_check(
-    findings: Findings, interval: tuple[float, float], expected: float | None, gated: bool
+    diagnostics: Diagnostics, interval: tuple[float, float], expected: float | None, gated: bool
 ) -> Check:
-    name, count = "Clean accuracy", findings["labelled"]
+    name, count = "Clean accuracy", diagnostics["labelled"]
     if not count and (gated or expected is not None):
         message = (
             "No labels were read, so there is no accuracy to hold to a figure; give labels, class "
@@ -211,9 +213,9 @@ def clean_accuracy_check(
         return Check(name, "triggered", message, "void")
     if not count:
         return Check(name, "not run", "Not run: there are no labels.", "void")
-    if findings.near_chance:
-        return Check(name, "triggered", findings.chance_warning(), "void")
-    found = f"The model gets {findings['right']} of {count} clean inputs right"
+    if diagnostics.near_chance:
+        return Check(name, "triggered", diagnostics.chance_warning(), "void")
+    found = f"The model gets {diagnostics['right']} of {count} clean inputs right"
     if expected is not None and not interval[0] - 0.02 <= expected <= interval[1] + 0.02:
         message = f"{found}, where {expected:.1%} was expected; check the labels and preprocessing."
         return Check(name, "triggered", message, "void")

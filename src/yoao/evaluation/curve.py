@@ -5,20 +5,22 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from yoao.attacks.build import chunk_mask
 from yoao.core.classifier import Model
+from yoao.core.errors import InputError
 from yoao.core.result import Result
-from yoao.errors import InputError
+from yoao.evaluation.config import EvaluationConfig
 from yoao.evaluation.evaluator import Evaluator
-from yoao.evaluation.plan import Plan
-from yoao.posing import pool_mask
 
 
-def nearest_distances(model: Model, plan: Plan, result: Result, broken: Tensor) -> Tensor:
+def nearest_distances(
+    model: Model, plan: EvaluationConfig, result: Result, broken: Tensor
+) -> Tensor:
     """`result`'s distances, made tight. `broken` has the inputs of its successes."""
     if not len(broken):
         return result.distance
     rows, shape = result.success, broken.shape[1:]
-    mask = pool_mask(plan.settings.mask, shape, slice(0, len(rows)), len(rows))
+    mask = chunk_mask(plan.settings.mask, shape, slice(0, len(rows)), len(rows))
     mask = None if mask is None else mask[rows.to(mask.device)].view_as(broken)
     whole = replace(
         plan, settings=replace(plan.settings, eps=None, mask=mask), budgets=(), listed=0

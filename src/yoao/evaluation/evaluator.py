@@ -8,24 +8,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from yoao.attacks.build import make_threat
+from yoao.attacks.runner import SET_UP_ROWS, Outcome, Runner, attackable
 from yoao.attacks.tight import tight
 from yoao.core.classifier import Model
-from yoao.core.probe import Probe
+from yoao.core.diagnostics import Diagnostics
+from yoao.core.errors import InputError
+from yoao.core.oracle import Oracle
 from yoao.core.problem import Problem
 from yoao.core.result import Result
 from yoao.core.rows import where
 from yoao.core.samples import Samples
 from yoao.core.threat import Threat
 from yoao.core.verify import verify
-from yoao.errors import InputError
-from yoao.evaluation import probes
+from yoao.evaluation import model_checks
 from yoao.evaluation.cascade import Cascade, accounted
-from yoao.evaluation.plan import Plan
+from yoao.evaluation.config import EvaluationConfig
+from yoao.evaluation.escalation import Escalation
 from yoao.evaluation.search import Closest, climb, full_step, judged, shortened
-from yoao.evaluation.siege import Siege
-from yoao.findings import Findings
-from yoao.posing import make_threat
-from yoao.runner import SET_UP_ROWS, Outcome, Runner, attackable
 
 # The inputs that are ranked together. No device or batch size changes their number.
 BLOCK_ROWS, BLOCK_ENTRIES = 512, 2**25
@@ -60,26 +60,26 @@ class Breaks:
 class Evaluator(Runner):
     repeats, usual_accuracy = 3, 1.0
 
-    def __init__(self, model: Model, data: Any, labels: Any, plan: Plan) -> None:
+    def __init__(self, model: Model, data: Any, labels: Any, plan: EvaluationConfig) -> None:
         super().__init__(model, data, labels, plan.settings)
-        self.plan, self.of_model = plan, Findings()
+        self.plan, self.of_model = plan, Diagnostics()
 
     @property
     def has_gradients(self) -> bool:
         return not self.of_model["failed/no gradient"]
 
-    def pool_size(self, entries: int) -> int:
+    def chunk_size(self, entries: int) -> int:
         size = min(2 ** int(math.log2(max(BLOCK_ENTRIES // entries, 1))), BLOCK_ROWS)
-        return self.fixed_pool_size or size
+        return self.fixed_chunk_size or size
 
-    def set_up(self, probe: Probe, head: Threat) -> None:
-        self.plan.check_shape(probe.shape)
-        probe.substitute = None
-        super().set_up(probe, head)
-        self.of_model = probes.examine_model(probe, head.x[:SET_UP_ROWS].nan_to_num(0, 0, 0))
+    def set_up(self, oracle: Oracle, head: Threat) -> None:
+        self.plan.check_shape(oracle.shape)
+        oracle.substitute = None
+        super().set_up(oracle, head)
+        self.of_model = model_checks.examine_model(oracle, head.x[:SET_UP_ROWS].nan_to_num(0, 0, 0))
         if self.substitute and (not self.has_gradients or self.of_model["failed/inexact"]):
-            probe.substitute, probe.view, probe.doubt = self.substitute, None, 0.0
-            probe.bypass, probe.stand_in = False, None
+            oracle.substitute, oracle.view, oracle.doubt = self.substitute, None, 0.0
+            oracle.bypass, oracle.stand_in = False, None
             self.of_model.counts |= {"failed/no gradient": 0, "failed/inexact": 0}
             self.classifier.notes["The model has no gradient, so the substitute's was used."] = None
         if not self.has_gradients and not self.plan.budgets:
@@ -88,14 +88,14 @@ class Evaluator(Runner):
                 "or a differentiable `substitute`."
             )
         if not self.has_gradients:
-            method = replace(self.settings.method, opening=None)
+            method = replace(self.settings.method, first_gradient=None)
             self.settings = replace(self.settings, method=method)
 
     def solve(self, samples: Samples) -> Outcome:
-        pool = self.pose(samples)
-        attacked = attackable(pool)
-        problem = pool[attacked]
-        found = Findings(start=samples.start)
+        chunk = self.build_problem(samples)
+        attacked = attackable(chunk)
+        problem = chunk[attacked]
+        found = Diagnostics(start=samples.start)
         found.add("ranked by distance", len(samples))
         nowhere = torch.full_like(problem.x[:, 0], math.inf, dtype=torch.float64)
         breaks = Breaks(problem.x.clone(), nowhere, [""] * len(problem))
@@ -103,15 +103,15 @@ class Evaluator(Runner):
             search = self._within_budgets if self.plan.budgets else self._without_budget
             search(problem, breaks, found)
         if len(problem) and self.has_gradients:
-            probes.examine_gradients(problem, found)
-        with accounted("fresh verdicts", pool, found):
-            result = self._verified(pool, attacked, breaks, found)
-        with accounted("8-bit files", pool, found):
-            saved, holds = self._as_files(pool, attacked, breaks, result)
-        unchanged, result = saved is result, self.as_the_model_says(pool, result)
-        saved = result if unchanged else self.as_the_model_says(pool, saved)
+            model_checks.examine_gradients(problem, found)
+        with accounted("fresh verdicts", chunk, found):
+            result = self._verified(chunk, attacked, breaks, found)
+        with accounted("8-bit files", chunk, found):
+            saved, holds = self._as_files(chunk, attacked, breaks, result)
+        unchanged, result = saved is result, self.as_the_model_says(chunk, result)
+        saved = result if unchanged else self.as_the_model_says(chunk, saved)
 
-        stages, budgets, files = ([""] * len(pool) for _ in range(3))
+        stages, budgets, files = ([""] * len(chunk) for _ in range(3))
         for row, stage, eps in zip(
             attacked.tolist(), breaks.stage, breaks.budget.tolist(), strict=True
         ):
@@ -124,31 +124,35 @@ class Evaluator(Runner):
             "stage": stages,
             "eight_bit": files,
         }
-        plain = self.findings(samples, pool, result)
+        plain = self.diagnostics(samples, chunk, result)
         plain.counts["bad gradient"] = 0  # A check tells of those.
-        findings = Findings.joined([*[self.of_model] * (not samples.start), found, plain])
+        diagnostics = Diagnostics.joined([*[self.of_model] * (not samples.start), found, plain])
         as_png = holds.tolist() if holds is not None and self.plan.budgets else None
-        return Outcome(samples, result, findings, columns, saved.to(samples.inputs.device), as_png)
+        return Outcome(
+            samples, result, diagnostics, columns, saved.to(samples.inputs.device), as_png
+        )
 
-    def _verified(self, pool: Problem, attacked: Tensor, breaks: Breaks, found: Findings) -> Result:
+    def _verified(
+        self, chunk: Problem, attacked: Tensor, breaks: Breaks, found: Diagnostics
+    ) -> Result:
         claimed, randomised = breaks.budget.isfinite(), self.classifier.randomised
-        pool.verdicts.points.fill_(math.nan)
+        chunk.verdicts.points.fill_(math.nan)
         # One fresh vote decides on every best point of a randomised model, as luck picked the last.
-        result = verify(pool, attacked, breaks.points, claimed | randomised)
+        result = verify(chunk, attacked, breaks.points, claimed | randomised)
         success = result.success[attacked]
         if randomised:
             lucky = where(success & ~claimed)
             largest = max(self.plan.budgets, default=0)
             breaks.take(lucky, breaks.points[lucky], largest, ["fresh verdicts"] * len(lucky))
             found.add("broke/fresh verdicts", len(lucky))
-            probes.examine_draws(pool, result.adversarial.flatten(1), found)
+            model_checks.examine_draws(chunk, result.adversarial.flatten(1), found)
         else:  # One input on the very boundary says little.
             lost = ~success[claimed]
             found.record("invalid", attacked[claimed], lost & (lost.sum() > 1))
         breaks.budget[~success] = math.inf
         return result
 
-    def _within_budgets(self, problem: Problem, breaks: Breaks, found: Findings) -> None:
+    def _within_budgets(self, problem: Problem, breaks: Breaks, found: Diagnostics) -> None:
         """From the largest budget down, so that each input outlasts one cascade at most."""
         rows = problem.all_rows()
         for eps in reversed(self.plan.budgets):
@@ -156,7 +160,7 @@ class Evaluator(Runner):
             within = threat.allows(breaks.points) & breaks.budget.isfinite()
             breaks.budget[within] = eps
             if len(rows := rows[~within[rows]]) and eps:
-                cascade = self._besiege(problem.within(threat)[rows], found, f"@{eps!r}")
+                cascade = self._attack_at(problem.within(threat)[rows], found, f"@{eps!r}")
                 breaks.take_from(cascade, rows, eps)
             rows = where(breaks.budget == eps)
         if len(rows := where(breaks.budget.isfinite())) and not self.classifier.randomised:
@@ -168,7 +172,7 @@ class Evaluator(Runner):
                 within = replace(problem.threat[rows], eps=eps).allows(breaks.points[rows])
                 breaks.budget[rows[within]] = eps
 
-    def _without_budget(self, problem: Problem, breaks: Breaks, found: Findings) -> None:
+    def _without_budget(self, problem: Problem, breaks: Breaks, found: Diagnostics) -> None:
         """`tight`, and then the cascade a little nearer, again for each input that it breaks."""
         steps = None if self.plan.effort == 1 else math.ceil(30 * self.plan.effort)
         with accounted("tight", problem, found):
@@ -181,7 +185,7 @@ class Evaluator(Runner):
             distances = problem.threat.distance(breaks.points)
             radii = CURVE_SHARE * distances.where(breaks.budget.isfinite(), 2 * distances.max())
             nearer = replace(problem.threat, eps=float(radii.max()), radii=radii)
-            cascade = self._besiege(problem.within(nearer)[rows], found, "@" * bool(attempt))
+            cascade = self._attack_at(problem.within(nearer)[rows], found, "@" * bool(attempt))
             if not len(rows := breaks.take_from(cascade, rows, 0)):
                 break
             with accounted("tight", problem, found):
@@ -189,20 +193,20 @@ class Evaluator(Runner):
         if problem.threat.mask is None:
             found.record("unbounded", problem.rows, breaks.budget.isinf())
 
-    def _besiege(self, problem: Problem, found: Findings, at: str) -> Cascade:
+    def _attack_at(self, problem: Problem, found: Diagnostics, at: str) -> Cascade:
         cascade = Cascade(problem, self.plan.effort, found)
-        Siege(cascade, self.substitute, at).run(self.has_gradients)
+        Escalation(cascade, self.substitute, at).run(self.has_gradients)
         return cascade
 
     def _as_files(
-        self, pool: Problem, attacked: Tensor, breaks: Breaks, result: Result
+        self, chunk: Problem, attacked: Tensor, breaks: Breaks, result: Result
     ) -> tuple[Result, Tensor | None]:
         """Each example on the files' grid where one there holds, and which those are."""
         if self.settings.levels:
-            stored = pool.threat.levels == self.settings.stored_levels
+            stored = chunk.threat.levels == self.settings.stored_levels
             return result, result.success if stored else None
         grid = make_threat(
-            pool.x, pool.threat.mask, replace(self.settings, eps=None, levels="auto")
+            chunk.x, chunk.threat.mask, replace(self.settings, eps=None, levels="auto")
         )
         if not grid.levels or self.classifier.randomised:
             return result, None
@@ -210,14 +214,14 @@ class Evaluator(Runner):
         for eps in self.plan.budgets or [None]:
             wanted = breaks.budget == eps if eps is not None else breaks.budget.isfinite()
             if len(rows := attacked[wanted]) and (eps is None or eps >= grid.level * (1 - 1e-6)):
-                problem = pool.within(replace(grid, eps=eps))[rows]
+                problem = chunk.within(replace(grid, eps=eps))[rows]
                 best = on_the_grid(problem, points[rows], self.has_gradients)
                 holds[rows] = held = problem.confirms(best.point)
                 if eps is not None:  # Without a budget, the curve's own examples are the ones kept.
                     points[rows[held]] = best.point[held]
         if not self.plan.budgets:
             return result, holds
-        return verify(pool, attacked, points[attacked], result.success[attacked]), holds
+        return verify(chunk, attacked, points[attacked], result.success[attacked]), holds
 
 
 def on_the_grid(problem: Problem, examples: Tensor, gradients: bool) -> Closest:

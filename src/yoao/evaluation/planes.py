@@ -35,7 +35,7 @@ class Planes:
         def gap(z: Tensor, part: slice) -> Tensor:
             return logit(z, classes[part]) - z[:, reference]
 
-        logits, w = problem.probe.differentiate(points, problem.rows, gap)
+        logits, w = problem.oracle.differentiate(points, problem.rows, gap)
         return cls(classes, w, gap(logits, slice(None)) - dot(w, points))
 
     @classmethod

@@ -100,7 +100,7 @@ def climb(
     """
     best, rows, u = Closest.none(problem), problem.all_rows(), project(problem.threat, start)
     first, last = STEP_SIZES[problem.threat.norm.name]
-    noisy = problem.probe.classifier.randomised
+    noisy = problem.oracle.classifier.randomised
     steps, direction = steps * (NOISY_STEPS if noisy else 1), torch.zeros_like(u)
     for step in range(steps):
         done = step / max(steps - 1, 1)
@@ -108,7 +108,7 @@ def climb(
         point = problem.threat.project(point) if jitter or problem.threat.levels else point
         problem.count_step()
         loss = gap_or_margin(problem, None if rival is None else rival[rows], 1.02 - done)
-        logits, gradient = problem.probe.differentiate(
+        logits, gradient = problem.oracle.differentiate(
             point, problem.rows, loss, smoothing * (1 - done), draws=1
         )
         gradient = problem.threat.masked(gradient)

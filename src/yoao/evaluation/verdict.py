@@ -1,4 +1,4 @@
-"""An evaluation's figures, from its rows and findings alone."""
+"""An evaluation's figures, from its rows and diagnostics alone."""
 
 import math
 from collections import Counter
@@ -8,9 +8,11 @@ from typing import Any
 
 from torch import Tensor
 
-from yoao import intervals
+from yoao.core import intervals
+from yoao.core.diagnostics import Diagnostics
+from yoao.core.errors import InputError
+from yoao.core.figures import budget_text, holds_at
 from yoao.core.result import Result
-from yoao.errors import InputError
 from yoao.evaluation.checks import (
     Check,
     clean_accuracy_check,
@@ -18,14 +20,12 @@ from yoao.evaluation.checks import (
     one_answer_check,
     sample_size_check,
 )
-from yoao.evaluation.plan import Plan
-from yoao.figures import budget_text, holds_at
-from yoao.findings import Findings
+from yoao.evaluation.config import EvaluationConfig
 
 Row = Mapping[str, str]
 
 
-def judge(rows: Iterable[Row], findings: Findings, plan: Plan) -> dict[str, Any]:
+def judge(rows: Iterable[Row], diagnostics: Diagnostics, plan: EvaluationConfig) -> dict[str, Any]:
     """What summary.json says of an evaluation. Without labels, "accuracy" is self-agreement."""
     ids, closest, gated = [], [], plan.fail_under is not None
     holding, files, answers = dict.fromkeys(plan.budgets, 0), Counter[str](), Counter[Any]()
@@ -34,7 +34,7 @@ def judge(rows: Iterable[Row], findings: Findings, plan: Plan) -> dict[str, Any]
         for eps in plan.budgets:
             holding[eps] += holds_at(row, eps)
         files[row["eight_bit"]] += 1
-        if row["clean_class"] and findings["labelled"]:
+        if row["clean_class"] and diagnostics["labelled"]:
             answers[row["label"], row["clean_class"]] += 1
         if row["status"] in ("fooled", "not_fooled"):
             closest.append(float(row["closest"]))
@@ -49,13 +49,13 @@ def judge(rows: Iterable[Row], findings: Findings, plan: Plan) -> dict[str, Any]
     # A stored run may have been made, or begun, by the first release.
     outdated = {
         "tried/outdated": len(ids),
-        "failed/outdated": len(ids) - findings["ranked by distance"],
+        "failed/outdated": len(ids) - diagnostics["ranked by distance"],
     }
-    findings = replace(findings, counts=findings.counts | outdated)
+    diagnostics = replace(diagnostics, counts=diagnostics.counts | outdated)
     checks = [
-        clean_accuracy_check(findings, tuple(clean_interval), plan.expected_accuracy, gated),  # type: ignore[arg-type]
+        clean_accuracy_check(diagnostics, tuple(clean_interval), plan.expected_accuracy, gated),  # type: ignore[arg-type]
         one_answer_check(answers, gated),
-        *measured_checks(findings, ids, holding),
+        *measured_checks(diagnostics, ids, holding),
         sample_size_check(interval, plan.fail_under),
     ]
     passed = not standing(checks, plan.accept) and (robust or 0) >= (plan.fail_under or 0)
@@ -65,8 +65,8 @@ def judge(rows: Iterable[Row], findings: Findings, plan: Plan) -> dict[str, Any]
         "passed": passed if gated else None,
         "fail_under": plan.fail_under,
         "accepted": list(plan.accept),
-        "clean_accuracy": clean if findings["labelled"] else None,
-        "clean_interval": clean_interval if findings["labelled"] else None,
+        "clean_accuracy": clean if diagnostics["labelled"] else None,
+        "clean_interval": clean_interval if diagnostics["labelled"] else None,
         "robust_accuracy": robust,
         "robust_interval": interval,
         "budgets": table,
@@ -74,7 +74,7 @@ def judge(rows: Iterable[Row], findings: Findings, plan: Plan) -> dict[str, Any]
         "median_distance": None if table else intervals.of_median(closest)[0],
         "eight_bit": files["1"] if files["1"] or files["0"] else None,
         "checks": [asdict(check) for check in checks],
-        "stages": stages(findings),
+        "stages": stages(diagnostics),
     }
 
 
@@ -105,13 +105,16 @@ def verdict(
     return f"{figure}, with doubts ({named('doubt')})." if named("doubt") else f"{figure}."
 
 
-def stages(findings: Findings) -> list[dict[str, Any]]:
-    names = [key.partition("/")[2] for key in findings.counts if key.startswith("seconds/")]
+def stages(diagnostics: Diagnostics) -> list[dict[str, Any]]:
+    names = [key.partition("/")[2] for key in diagnostics.counts if key.startswith("seconds/")]
     return [
         {
             "stage": name,
-            **{meter: findings[f"{meter}/{name}"] for meter in ("broke", "forwards", "backwards")},
-            "seconds": findings.counts[f"seconds/{name}"],
+            **{
+                meter: diagnostics[f"{meter}/{name}"]
+                for meter in ("broke", "forwards", "backwards")
+            },
+            "seconds": diagnostics.counts[f"seconds/{name}"],
         }
         for name in names
     ]

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from yoao.core.bypass import with_gradient_of
-from yoao.errors import InputError, brief
+from yoao.core.errors import InputError, brief
 from yoao.models.pretrained import Pretrained
 
 Targets = Sequence[dict[str, Tensor]]

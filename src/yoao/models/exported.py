@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from yoao.core.errors import InputError, brief
 from yoao.core.outputs import find_scores
-from yoao.errors import InputError, brief
 
 
 def from_export(path: Path) -> nn.Module:

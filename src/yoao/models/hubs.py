@@ -4,7 +4,7 @@ import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from yoao.errors import InputError, brief
+from yoao.core.errors import InputError, brief
 
 
 @contextmanager

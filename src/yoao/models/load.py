@@ -14,8 +14,8 @@ import torch
 from torch import nn
 
 from yoao.core.classifier import Model
+from yoao.core.errors import InputError, brief
 from yoao.core.seeds import own_random_numbers
-from yoao.errors import InputError, brief
 from yoao.models.exported import Exported, from_export
 from yoao.models.timm_hub import from_timm
 from yoao.models.torchvision_hub import from_torchvision

@@ -1,21 +1,12 @@
 """A published network together with what is needed to feed it and to read its answer."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from PIL.Image import Image
 from torch import Tensor, nn
 
-
-@dataclass(frozen=True)
-class Preprocessing:
-    """How a photo becomes an input: `resize` gives 8-bit pixels of `shape`."""
-
-    shape: tuple[int, int, int]
-    resize: Callable[[Image], Tensor]
-    description: str
+from yoao.core.preprocessing import Preprocessing
 
 
 class Pretrained(nn.Module):

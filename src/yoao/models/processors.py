@@ -8,8 +8,8 @@ from typing import Any
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from yoao.errors import InputError, brief
-from yoao.models.pretrained import Preprocessing
+from yoao.core.errors import InputError, brief
+from yoao.core.preprocessing import Preprocessing
 
 SQUARE, WIDE, LARGER = (64, 64), (128, 64), (96, 96)
 

@@ -2,10 +2,11 @@
 
 from typing import Any
 
+from yoao.core.errors import InputError
+from yoao.core.preprocessing import Preprocessing
 from yoao.core.tasks import FEATURES
-from yoao.errors import InputError
 from yoao.models.hubs import fetching, reach_hub
-from yoao.models.pretrained import Preprocessing, Pretrained
+from yoao.models.pretrained import Pretrained
 from yoao.models.weights import Weights
 
 

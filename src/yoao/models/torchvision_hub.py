@@ -5,9 +5,10 @@ from typing import Any
 
 from torch import nn
 
-from yoao.errors import InputError
+from yoao.core.errors import InputError
+from yoao.core.preprocessing import Preprocessing
 from yoao.models.hubs import fetching, imagenet_ids
-from yoao.models.pretrained import Preprocessing, Pretrained
+from yoao.models.pretrained import Pretrained
 from yoao.models.weights import Weights
 
 

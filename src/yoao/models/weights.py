@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from yoao.errors import InputError
+from yoao.core.errors import InputError
 
 # By preference. timm loads its averaged weights; torchvision's scripts, which also write
 # `model_ema`, load the plain ones.

@@ -6,8 +6,8 @@ from typing import Any
 
 from matplotlib.ticker import LogLocator
 
-from yoao import intervals
-from yoao.figures import budget_text
+from yoao.core import intervals
+from yoao.core.figures import budget_text
 from yoao.report.page import caption, data_url, difference_picture, embedded, render
 from yoao.report.plots import as_png, new_figure
 from yoao.report.summary import circumstances

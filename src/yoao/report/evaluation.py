@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from yoao import intervals
-from yoao.figures import budget_text
+from yoao.core import intervals
+from yoao.core.figures import budget_text
 from yoao.report.page import data_url, example, render
 from yoao.report.plots import Curve, plot_curves
 from yoao.report.summary import circumstances, percent_range

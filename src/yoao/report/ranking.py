@@ -6,9 +6,9 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any
 
-from yoao import intervals
-from yoao.errors import InputError
-from yoao.figures import budget_text, holds_at
+from yoao.core import intervals
+from yoao.core.errors import InputError
+from yoao.core.figures import budget_text, holds_at
 from yoao.report.page import data_url, fill
 from yoao.report.plots import Curve, plot_curves
 from yoao.report.summary import model_title

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from yoao.figures import budget_text, share
+from yoao.core.figures import budget_text, share
 
 STATUSES = "fooled", "not_fooled", "already_wrong", "invalid"
 

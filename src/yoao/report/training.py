@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from matplotlib.ticker import MaxNLocator
 
-from yoao.figures import budget_text
+from yoao.core.figures import budget_text
 from yoao.report.detection import detection_headline
 from yoao.report.evaluation import evaluation_headline
 from yoao.report.page import data_url, render

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from yoao import intervals
+from yoao.core import intervals
 from yoao.report.page import data_url, example, render
 from yoao.report.summary import circumstances, percent_range
 from yoao.store.run_folder import RunFolder

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from yoao.core.probe import Probe
+from yoao.core.errors import InputError, brief
+from yoao.core.oracle import Oracle
 from yoao.core.threat import Threat
-from yoao.errors import InputError, brief
 from yoao.store.answers import scores_of
 from yoao.store.identity import fingerprint, fixed_input, layers_digest
 from yoao.store.source import source_around
@@ -28,25 +28,25 @@ PLAIN_LIBRARIES = {"torch", "torchvision", "timm", "transformers", "yoao"}
 
 
 def open_cache(
-    folder: Path, most_bytes: float, probe: Probe, head: Threat
+    folder: Path, most_bytes: float, oracle: Oracle, head: Threat
 ) -> "GradientCache | None":
-    """The cache for the probe's model, unless its passes do not repeat. `head` has real inputs."""
-    classifier, model, x = probe.classifier, probe.classifier.model, head.x
+    """The cache for the oracle's model, unless its passes do not repeat. `head` has real inputs."""
+    classifier, model, x = oracle.classifier, oracle.classifier.model, head.x
     if not isinstance(model, nn.Module):
         raise InputError(
             "The cache cannot tell when a function's weights change; pass a torch.nn.Module."
         )
     noise, row = fixed_input(x.shape[1], head.bounds).to(x), x.new_zeros(1).long()
-    source, answer = source_around(model, lambda: probe.logits(noise, row).tolist())
-    if classifier.randomised or probe.substitute:
+    source, answer = source_around(model, lambda: oracle.logits(noise, row).tolist())
+    if classifier.randomised or oracle.substitute:
         return None
-    half = bool(probe.view and probe.view.half)
-    key = fingerprint(model, answer, classifier.normalize, probe.shape, x.dtype, half)
+    half = bool(oracle.view and oracle.view.half)
+    key = fingerprint(model, answer, classifier.normalize, oracle.shape, x.dtype, half)
     cache = GradientCache(folder, most_bytes, key)
     libraries = {type(module).__module__.partition(".")[0] for module in source.modules}
     if source.parts or libraries - PLAIN_LIBRARIES:
         cache.model += source.digest().encode() + layers_digest(model, source)
-        inputs = cache.first_inputs(x[:INPUTS_KEPT].nan_to_num(0, 0, 0)).view(-1, *probe.shape)
+        inputs = cache.first_inputs(x[:INPUTS_KEPT].nan_to_num(0, 0, 0)).view(-1, *oracle.shape)
         first, second = (bytes(raw(scores_of(classifier, inputs))) for _ in range(2))
         if first != second:  # It has a generator of its own, or a memory.
             return None

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from yoao.core.errors import InputError
 from yoao.data.depth import DEEP, SHALLOW, WIDENING, write_deep_png
 from yoao.data.pictures import as_shares, open_picture, to_picture
-from yoao.errors import InputError
 
 
 def save_image(

@@ -15,8 +15,8 @@ from filelock import FileLock, Timeout
 from jinja2 import UndefinedError
 from torch import Tensor
 
+from yoao.core.errors import InputError, brief
 from yoao.data.outputs import LOCK, MANIFEST, PIECES, SUMMARY, contents, outputs_in
-from yoao.errors import InputError, brief
 from yoao.store.files import remove, replacing, write_whole
 from yoao.store.identity import differences
 from yoao.store.images import load_image
@@ -131,7 +131,7 @@ class RunFolder:
         try:
             found = list(differences(stored, manifest))
             if not found and "pool_size" in manifest and index(stored["pool_size"]) < 1:
-                raise ValueError("pool_size is not positive")
+                raise ValueError("chunk_size is not positive")
             return found
         except DAMAGE as error:
             return [f"its {MANIFEST} is damaged: {brief(error)}"]

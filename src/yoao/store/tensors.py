@@ -8,7 +8,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from yoao.errors import InputError, brief
+from yoao.core.errors import InputError, brief
 from yoao.store.files import write_whole
 
 FORMAT_VERSION = 1

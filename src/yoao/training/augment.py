@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from yoao.errors import InputError
+from yoao.core.errors import InputError
 
 KINDS = "auto", "shift-flip", "shift", "none"
 

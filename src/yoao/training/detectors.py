@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 
+from yoao.core.errors import InputError
 from yoao.core.objects import Objects
 from yoao.core.rows import where
 from yoao.core.samples import Samples
@@ -22,9 +23,8 @@ from yoao.detection.aim import Aim
 from yoao.detection.precision import require_extra
 from yoao.detection.result import Detection
 from yoao.detection.runner import DetectionRunner, SceneOutcome, detection_settings
-from yoao.errors import InputError
 from yoao.models.detectors import HuggingFaceDetector, TorchvisionDetector
-from yoao.training.course import Course
+from yoao.training.config import TrainingConfig
 from yoao.training.trainer import Trainer
 
 RECIPES = "once", "standard", "fgsm-rs", "n-fgsm", "pgd"  # The others read a class's logits.
@@ -78,22 +78,22 @@ class DetectorTrainer(Trainer):
     figures = "map_clean", "map_attacked"
 
     def __init__(
-        self, detector: Any, scenes: ImageSet, annotations: Annotations | None, course: Course,
-        rank: int = 0, size: int = 1,
+        self, detector: Any, scenes: ImageSet, annotations: Annotations | None,
+        config: TrainingConfig, rank: int = 0, size: int = 1,
     ) -> None:  # fmt: skip
         require_extra()
         if annotations is None:
             raise InputError("Training a detector needs annotations; give a COCO file of them.")
-        if course.recipe not in RECIPES:
+        if config.recipe not in RECIPES:
             raise InputError(f"For a detector, choose a recipe from {', '.join(RECIPES)}.")
-        if course.augment not in ("auto", "none"):
+        if config.augment not in ("auto", "none"):
             raise InputError("A detector's images are not shifted or flipped; leave augment out.")
-        if course.threat.normalize or course.threat.bounds != (0, 1):
+        if config.threat.normalize or config.threat.bounds != (0, 1):
             raise InputError("A detector takes pixels in [0, 1]; leave bounds and normalize out.")
         self.scenes, self.annotations = scenes, annotations
         self.likelihood = Likelihood(detector) if isinstance(detector, nn.Module) else detector
         data = Indexed(len(scenes), self._padded)
-        super().__init__(self.likelihood, data, replace(course, augment="none"), rank, size)
+        super().__init__(self.likelihood, data, replace(config, augment="none"), rank, size)
         self.half = False  # bfloat16 would move a box's edge by several pixels.
 
     @property
@@ -113,13 +113,13 @@ class DetectorTrainer(Trainer):
         self, scenes: ImageSet, annotations: Annotations | None, steps: int
     ) -> DetectionRunner:
         """The untargeted attack at the full budget."""
-        threat = self.course.threat
-        levels = scenes.levels if self.course.eps >= 1 / (scenes.levels - 1) else None
+        threat = self.config.threat
+        levels = scenes.levels if self.config.eps >= 1 / (scenes.levels - 1) else None
         settings = detection_settings(
             Aim.goal,
             None,
             threat.norm.name,
-            self.course.eps,
+            self.config.eps,
             steps,
             {},
             levels=levels,

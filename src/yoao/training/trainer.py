@@ -11,10 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from yoao.attacks.build import check_classes, check_range
 from yoao.core.classifier import Classifier, set_mode
+from yoao.core.errors import InputError
 from yoao.core.goals import Goal
 from yoao.core.heap import reusing_freed_memory
-from yoao.core.probe import Probe
+from yoao.core.oracle import Oracle
 from yoao.core.problem import Problem
 from yoao.core.samples import Samples, working_dtype
 from yoao.core.seeds import derived_seed, own_random_numbers, reseed
@@ -22,14 +24,12 @@ from yoao.core.threat import Threat
 from yoao.core.tuning import has_fast_bfloat16
 from yoao.data.indexed import Indexed, random_split
 from yoao.detection.result import Detection
-from yoao.errors import InputError
 from yoao.evaluation.search import climb, noise
 from yoao.evaluation.verdict import Evaluation
 from yoao.losses import RECIPES
 from yoao.models.weights import with_weights
-from yoao.posing import check_classes, check_range
 from yoao.training import augment
-from yoao.training.course import Course
+from yoao.training.config import TrainingConfig
 from yoao.training.loop import Loop, Schedule, memory_order
 
 FROM_SCRATCH, FINE_TUNING = 4e-3, 3e-4  # the peak learning rates
@@ -61,15 +61,15 @@ class Training:
 class RecipeLoss(nn.Module):
     """A module, so that DistributedDataParallel can wrap all of a step's passes."""
 
-    def __init__(self, classifier: Classifier, course: Course) -> None:
+    def __init__(self, classifier: Classifier, config: TrainingConfig) -> None:
         super().__init__()
-        self.model, self.classifier, self.course = classifier.model, classifier, course
+        self.model, self.classifier, self.config = classifier.model, classifier, config
 
     def forward(self, images: Tensor, labels: Tensor, eps: float) -> Tensor:
-        course, threat = self.course, self.course.threat
-        return RECIPES[course.recipe](
+        config, threat = self.config, self.config.threat
+        return RECIPES[config.recipe](
             self.classifier, images, labels, eps=eps, norm=threat.norm.name, bounds=threat.bounds,
-            **course.options,
+            **config.options,
         )  # fmt: skip
 
 
@@ -79,39 +79,39 @@ class Trainer:
     figures = "clean_accuracy", "robust_accuracy"  # the names of what `measure` gives
 
     def __init__(
-        self, model: Any, data: Indexed, course: Course, rank: int = 0, size: int = 1
+        self, model: Any, data: Indexed, config: TrainingConfig, rank: int = 0, size: int = 1
     ) -> None:
         if not isinstance(model, nn.Module) or not any(p.requires_grad for p in model.parameters()):
             raise InputError(
                 "Training needs a torch.nn.Module with weights that require gradients."
             )
-        self.model, self.data, self.course, self.rank, self.size = model, data, course, rank, size
-        self.classifier = Classifier(model, course.threat.normalize, torch.device("cpu"))
-        self.device, seed = self.classifier.device, int(course.threat.seed)
-        held = course.held_out or min(1000, max(data.count // 10, 1))
-        if min(data.count - held, course.batch_size) < 2 * size:
+        self.model, self.data, self.config, self.rank, self.size = model, data, config, rank, size
+        self.classifier = Classifier(model, config.threat.normalize, torch.device("cpu"))
+        self.device, seed = self.classifier.device, int(config.threat.seed)
+        held = config.held_out or min(1000, max(data.count // 10, 1))
+        if min(data.count - held, config.batch_size) < 2 * size:
             raise InputError(
-                f"Of {data.count} inputs {held} are held out, and a batch has {course.batch_size}; "
+                f"Of {data.count} inputs {held} are held out, and a batch has {config.batch_size}; "
                 f"at least {2 * size} must be left in each."
             )
         self.training, self.held_out = random_split(data.count, held, seed)
         self.unreadable: set[int] = set()
         self._widened: list[tuple[Tensor, torch.dtype]] = []
         self._own_dtype = self.classifier.dtype
-        self.steps_per_epoch = max(len(self.training) // course.batch_size, 1)
+        self.steps_per_epoch = max(len(self.training) // config.batch_size, 1)
 
         clean = self.measure(attack=False)[0]
-        tuning = self.is_trained(clean) or course.new_head
-        rate = course.learning_rate or (FINE_TUNING if tuning else FROM_SCRATCH)
+        tuning = self.is_trained(clean) or config.new_head
+        rate = config.learning_rate or (FINE_TUNING if tuning else FROM_SCRATCH)
         self.record, self.best = Record(rate), self.weights()
-        steps = course.epochs * self.steps_per_epoch
-        schedule = Schedule(steps, course.batch_size, rate, course.weight_decay, seed)
+        steps = config.epochs * self.steps_per_epoch
+        schedule = Schedule(steps, config.batch_size, rate, config.weight_decay, seed)
         self.loop = Loop(model, len(self.training), schedule, muon=not tuning)
-        self.loss: nn.Module = RecipeLoss(self.classifier, course)
-        first = self._read(self.held_out[: course.batch_size]).inputs
-        self.augment = augment.choose(course.augment, first.shape[1:])
+        self.loss: nn.Module = RecipeLoss(self.classifier, config)
+        first = self._read(self.held_out[: config.batch_size]).inputs
+        self.augment = augment.choose(config.augment, first.shape[1:])
         self.classifier.channels_last &= memory_order(model, first) == torch.channels_last
-        self.half = course.threat.precision == "auto" and has_fast_bfloat16(self.device)
+        self.half = config.threat.precision == "auto" and has_fast_bfloat16(self.device)
 
     @property
     def subject(self) -> nn.Module:
@@ -167,7 +167,7 @@ class Trainer:
             f"overfitting). The weights of epoch {self.record.best_epoch} were kept; try the "
             "recipe pgd, or a smaller budget."
             for n in list(fallen)[:1]
-            if self.course.recipe != "standard"
+            if self.config.recipe != "standard"
         ]
 
     def weights(self) -> dict[str, Tensor]:
@@ -180,19 +180,21 @@ class Trainer:
     def measure(self, attack: bool) -> tuple[float, float]:
         """The held-out accuracy: clean, and under two ten-step attacks of unlike kinds."""
         right = robust = 0
-        with self.classifier.borrowed(int(self.course.threat.seed)):
-            for rows in torch.tensor(self.held_out).split(self.course.batch_size):
+        with self.classifier.borrowed(int(self.config.threat.seed)):
+            for rows in torch.tensor(self.held_out).split(self.config.batch_size):
                 samples = self._read(rows.tolist())
                 assert samples.labels is not None
-                x, settings = samples.inputs.flatten(1), self.course.threat
-                probe = Probe(self.classifier, samples.inputs.shape[1:], len(x))
-                threat = Threat(x, settings.norm, self.course.eps, settings.bounds)
-                problem = Problem.unopened(probe, Goal(samples.labels), threat).with_clean_pass()
+                x, settings = samples.inputs.flatten(1), self.config.threat
+                oracle = Oracle(self.classifier, samples.inputs.shape[1:], len(x))
+                threat = Threat(x, settings.norm, self.config.eps, settings.bounds)
+                problem = Problem.without_clean_pass(
+                    oracle, Goal(samples.labels), threat
+                ).with_clean_pass()
                 self.classes = problem.clean.shape[1]
                 check_classes("label", samples.labels, self.classes)
                 problem = problem[problem.all_rows()[problem.clean.argmax(1) == samples.labels]]
                 right += len(problem)
-                for smoothing in (1.0, 0.0) * (attack and self.course.eps > 0):
+                for smoothing in (1.0, 0.0) * (attack and self.config.eps > 0):
                     if len(problem):
                         best = climb(
                             problem, problem.x + noise(problem) / 2, 10, smoothing=smoothing
@@ -209,7 +211,7 @@ class Trainer:
             self.figures[0]: clean, self.figures[1]: robust, "seconds": record.seconds,
         })  # fmt: skip
         record.losses = 0.0
-        key = self.figures[self.course.recipe != "standard"]
+        key = self.figures[self.config.recipe != "standard"]
         top = max(epoch[key] for epoch in record.history)
         # Within sampling error the later weights are the better bet, as the rate falls to 0.
         if record.history[-1][key] >= top - math.sqrt(top * (1 - top) / len(self.held_out)):
@@ -224,7 +226,7 @@ class Trainer:
         check_classes("label", samples.labels, self.classes)
         # If the budget comes too soon, the network learns to give one answer to everything.
         ramp = max(RAMP * schedule.steps, min(SHORTEST_RAMP, 0.8 * schedule.steps))
-        eps = self.course.eps * min(1, (step + 1) / ramp)
+        eps = self.config.eps * min(1, (step + 1) / ramp)
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.half):
             return self.loss(augment.augmented(samples.inputs, self.augment), samples.labels, eps)
 
@@ -241,7 +243,7 @@ class Trainer:
             raise InputError("A whole batch cannot be read, or is not finite; check the data.")
         inputs, labels = inputs[readable], samples.labels.to(self.device)[readable]
         check_range(
-            Threat(inputs.flatten(1), self.course.threat.norm, None, self.course.threat.bounds)
+            Threat(inputs.flatten(1), self.config.threat.norm, None, self.config.threat.bounds)
         )
         return Samples(inputs, labels)
 

@@ -9,23 +9,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from yoao.attacks.build import build_problem, check_classes, make_threat
+from yoao.attacks.config import AttackConfig, check_whole
 from yoao.attacks.method import Method, free
+from yoao.attacks.runner import Runner, attackable
 from yoao.core.classifier import Classifier, Model
+from yoao.core.errors import InputError
 from yoao.core.goals import Goal
 from yoao.core.heap import reusing_freed_memory
 from yoao.core.norms import TINY, Linf, unit
+from yoao.core.oracle import Cost, Oracle
 from yoao.core.outputs import spread
-from yoao.core.probe import Cost, Probe
 from yoao.core.problem import Problem
 from yoao.core.rows import where
 from yoao.core.samples import working_dtype
 from yoao.core.seeds import derived_seed, reseed
 from yoao.core.threat import Threat
 from yoao.data.indexed import Indexed, random_split
-from yoao.errors import InputError
-from yoao.posing import check_classes, make_threat, pose
-from yoao.runner import Runner, attackable
-from yoao.settings import Settings, check_whole
 from yoao.training import augment
 from yoao.training.loop import Batches
 
@@ -36,15 +36,15 @@ CAP, USUAL_SPREAD = 9, 25  # the loss's cap, on logits scaled to that spread
 
 
 @dataclass(frozen=True)
-class Design:
-    settings: Settings  # the threat and the target
+class UniversalConfig:
+    settings: AttackConfig  # the threat and the target
     method: str
     epochs: int | None
 
     @classmethod
     def resolve(
         cls, method: str, norm: str, eps: float | str, epochs: int | None, **others: Any
-    ) -> "Design":
+    ) -> "UniversalConfig":
         if method not in ("gradient", *STEPS_INSIDE):
             raise InputError(
                 f"There is no method {method!r}; choose from gradient, {', '.join(STEPS_INSIDE)}."
@@ -53,24 +53,24 @@ class Design:
             check_whole("epochs", epochs, least=1)
         if eps is None:
             raise InputError("A universal perturbation needs a budget; give eps, such as 10/255.")
-        settings = Settings.resolve("pgd", norm, eps, None, {}, **others)
+        settings = AttackConfig.resolve("pgd", norm, eps, None, {}, **others)
         if isinstance(settings.targets, int):
             check_whole("targets", settings.targets, least=0)
         if settings.targets is not None and torch.as_tensor(settings.targets).numel() != 1:
             raise InputError("One perturbation has one target; give a single class.")
         if method != "gradient":
-            Settings.resolve(method, None, None, None, {}, **others)  # which may have no target
+            AttackConfig.resolve(method, None, None, None, {}, **others)  # which may have no target
         return cls(replace(settings, name=f"universal, {method}", options={}), method, epochs)
 
 
-def applying(settings: Settings, perturbation: Tensor) -> Settings:
+def applying(settings: AttackConfig, perturbation: Tensor) -> AttackConfig:
     """The settings of a run whose one move is to add the perturbation."""
 
     def add(problem: Problem) -> Tensor:
-        if problem.probe.shape != perturbation.shape:
+        if problem.oracle.shape != perturbation.shape:
             raise InputError(
                 f"The perturbation has shape {tuple(perturbation.shape)}, and the inputs "
-                f"{tuple(problem.probe.shape)}; bring them to its size."
+                f"{tuple(problem.oracle.shape)}; bring them to its size."
             )
         return problem.x + perturbation.to(problem.x).flatten()
 
@@ -91,16 +91,18 @@ def split(count: int, seed: int) -> tuple[list[int], list[int]]:
 class Fitter:
     """Fits v to some `rows` of the data. The model's own clean classes stand for the labels."""
 
-    def __init__(self, model: Model, data: Indexed, rows: list[int], design: Design) -> None:
-        self.data, self.rows, self.design, self.settings = data, rows, design, design.settings
+    def __init__(
+        self, model: Model, data: Indexed, rows: list[int], config: UniversalConfig
+    ) -> None:
+        self.data, self.rows, self.config, self.settings = data, rows, config, config.settings
         first = data.read(rows[:BATCH]).inputs
         self.classifier = Classifier(model, self.settings.normalize, first.device)
-        self.probe = Probe(self.classifier, first.shape[1:], self.settings.batch_size)
+        self.oracle = Oracle(self.classifier, first.shape[1:], self.settings.batch_size)
         self.threat = self._threat(first)
-        gradient = design.method == "gradient"
+        gradient = config.method == "gradient"
         self.batches = Batches(len(rows), BATCH if gradient else 1, int(self.settings.seed))
-        self.steps = self.batches.per_epoch * (design.epochs or 1)
-        if gradient and not design.epochs:
+        self.steps = self.batches.per_epoch * (config.epochs or 1)
+        if gradient and not config.epochs:
             self.steps = min(max(EPOCHS * self.steps, FEWEST_STEPS), MOST_STEPS)
         self.done, self.v = 0, torch.zeros_like(self.threat.x[0])
         self._latent = self.v.clone()
@@ -109,11 +111,11 @@ class Fitter:
 
     def fit(self, progressed: Callable[[int], None]) -> Tensor:
         settings, x = self.settings, self.threat.x
-        move = self._descent if self.design.method == "gradient" else self._construction
+        move = self._descent if self.config.method == "gradient" else self._construction
         with self.classifier.borrowed(settings.seed), reusing_freed_memory():
-            self.probe.cost = Cost.zero(len(x), x.device)
+            self.oracle.cost = Cost.zero(len(x), x.device)
             count = self.steps * self.batches.size
-            self.probe.prepare(x.nan_to_num(0, 0, 0), count, 1, settings.precision == "auto")
+            self.oracle.prepare(x.nan_to_num(0, 0, 0), count, 1, settings.precision == "auto")
             while self.done < self.steps:
                 reseed(derived_seed(self.batches.seed, self.done), x.device)
                 if len(problem := self._batch()):
@@ -144,7 +146,7 @@ class Fitter:
             grey = self.threat.snap(torch.full_like(v[None], sum(self.threat.range) / 2))
             around = replace(self.threat, x=grey, mask=None, nearly_on_grid=False)
             v = (around.project(grey + v) - grey)[0]
-        return v.view(self.probe.shape).cpu()
+        return v.view(self.oracle.shape).cpu()
 
     @property
     def eps(self) -> float:
@@ -156,7 +158,7 @@ class Fitter:
         The loss is capped, so that the inputs not yet fooled steer v. Adam moves a copy of v that
         may pass the budget at first, so that one batch cannot turn an entry that many agree on.
         """
-        norm, shape, left = self.settings.norm, self.probe.shape, 1 - self.done / self.steps
+        norm, shape, left = self.settings.norm, self.oracle.shape, 1 - self.done / self.steps
         scale = spread(problem.clean).mean().clamp(min=TINY) / USUAL_SPREAD
 
         def loss(logits: Tensor, part: slice) -> Tensor:
@@ -165,7 +167,7 @@ class Fitter:
         x = augment.augmented(problem.x.view(-1, *shape), augment.choose("auto", shape))
         points = problem.threat.project(x.flatten(1) + self.v)
         # The end needs the model's own gradient, and the start one that sees further.
-        gradient = self.probe.differentiate(points, problem.rows, loss, min(2 * left, 1))[1]
+        gradient = self.oracle.differentiate(points, problem.rows, loss, min(2 * left, 1))[1]
         entry = self.eps if isinstance(norm, Linf) else self.eps / math.sqrt(len(self.v))
         self._latent.grad, self._adam.param_groups[0]["lr"] = gradient.mean(0), entry * left
         self._adam.step()
@@ -174,12 +176,12 @@ class Fitter:
     def _construction(self, problem: Problem) -> Tensor:
         """Moosavi-Dezfooli et al. 2017: where x + v is not yet fooled, add the least r that is."""
         v, goal, u = self.v, problem.goal, problem.threat.project(problem.x + self.v)
-        if self.probe.logits(u, problem.rows).argmax(1) != goal.labels and goal.targets is None:
+        if self.oracle.logits(u, problem.rows).argmax(1) != goal.labels and goal.targets is None:
             return v
-        inner = Settings.resolve(self.design.method, "l2", None, 10, {})
+        inner = AttackConfig.resolve(self.config.method, "l2", None, 10, {})
         around = Threat(u, inner.norm, None, problem.threat.bounds)
-        here = pose(
-            self.probe,
+        here = build_problem(
+            self.oracle,
             around,
             None if goal.targets is not None else goal.labels,
             goal.targets,
@@ -193,9 +195,9 @@ class Fitter:
     def _batch(self) -> Problem:
         rows = [self.rows[place] for place in self.batches[self.done]]
         threat = replace(self._threat(self.data.read(rows).inputs), eps=None, levels=None)
-        problem = Problem.unopened(self.probe, Goal(threat.x[:, 0].long()), threat)
+        problem = Problem.without_clean_pass(self.oracle, Goal(threat.x[:, 0].long()), threat)
         if not all(row in self._clean for row in rows):
-            self._clean |= zip(rows, self.probe.logits(threat.x, problem.rows), strict=True)
+            self._clean |= zip(rows, self.oracle.logits(threat.x, problem.rows), strict=True)
         clean = torch.stack([self._clean[row] for row in rows])
         labels, targets = clean.argmax(1), None
         if self.settings.targets is not None:
@@ -209,7 +211,7 @@ class Fitter:
         return make_threat(x.flatten(1), None, self.settings)
 
 
-def fooling_rate(model: Model, inputs: Any, settings: Settings, v: Tensor) -> tuple[int, int]:
+def fooling_rate(model: Model, inputs: Any, settings: AttackConfig, v: Tensor) -> tuple[int, int]:
     """Of how many inputs v changes the class, or brings it to the target."""
     statuses = Counter[str]()
     runner = Runner(model, inputs, None, applying(settings, v))

@@ -1,4 +1,4 @@
-"""Takes a run's pools into its folder: those not yet there, shared among the team."""
+"""Takes a run's chunks into its folder: those not yet there, shared among the group."""
 
 import heapq
 import math
@@ -8,21 +8,23 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from yoao.attacks.runner import Outcome, Runner
 from yoao.cli.job import Job
-from yoao.findings import Findings
-from yoao.progress import progress_bar
+from yoao.core.diagnostics import Diagnostics
+from yoao.core.progress import progress_bar
 from yoao.report.summary import summarize
-from yoao.runner import Outcome, Runner
 from yoao.store.results import ImageWriter
 from yoao.store.run_folder import RunFolder
 
 ORIGINALS_KEPT = 12  # for the report's pictures
 Row = Mapping[str, str]
-Figures = Callable[[Findings, dict[str, Any]], dict[str, Any]]  # a command's own, for the summary
+Figures = Callable[
+    [Diagnostics, dict[str, Any]], dict[str, Any]
+]  # a command's own, for the summary
 
 
 @dataclass
-class PoolRun:
+class ChunkRun:
     job: Job
     runner: Runner
     folder: RunFolder
@@ -35,43 +37,43 @@ class PoolRun:
         self,
         manifest: Callable[[], dict[str, Any]],
         overwrite: bool,
-        figures: Figures = lambda findings, summary: {},
+        figures: Figures = lambda diagnostics, summary: {},
         prepare: Callable[[], None] = lambda: None,
     ) -> None:
         """Afterwards the folder is finished. Only the leader calls `manifest` and `figures`.
 
-        All call `prepare` once the folder is known to be this run's, if any pool is missing.
+        All call `prepare` once the folder is known to be this run's, if any chunk is missing.
         """
-        team = self.job.team
-        opened = team.share(lambda: self._open(manifest(), overwrite))
-        self.folder.replaces, self.runner.fixed_pool_size, missing = opened
+        group = self.job.group
+        opened = group.share(lambda: self._open(manifest(), overwrite))
+        self.folder.replaces, self.runner.fixed_chunk_size, missing = opened
         if missing:
             prepare()
         self._work(missing)
-        team.meet()
-        if team.leads and not self.folder.finished:
+        group.meet()
+        if group.leads and not self.folder.finished:
             self._assemble(figures)
 
     @property
     def starts(self) -> range:
-        return range(0, len(self.job.data), self.runner.pool_size(math.prod(self.job.data.shape)))
+        return range(0, len(self.job.data), self.runner.chunk_size(math.prod(self.job.data.shape)))
 
     def _open(self, manifest: dict[str, Any], overwrite: bool) -> tuple[bool, int, list[int]]:
         folder = self.folder
         folder.open(manifest | {"pool_size": self.starts.step}, overwrite)
-        if folder.resumed:  # perhaps on another device, which would choose other pools
-            self.runner.fixed_pool_size = folder.manifest()["pool_size"]
-        elif self.job.team.size > 1:  # The others cannot wait for the leader's first results.
+        if folder.resumed:  # perhaps on another device, which would choose other chunks
+            self.runner.fixed_chunk_size = folder.manifest()["pool_size"]
+        elif self.job.group.size > 1:  # The others cannot wait for the leader's first results.
             self.runner.try_one()
             folder.begin()
         missing = [] if folder.finished else [s for s in self.starts if not folder.has_piece(s)]
         return folder.replaces, self.starts.step, missing
 
     def _work(self, missing: list[int]) -> None:
-        team, count = self.job.team, len(self.job.data)
-        claims, done = team.claim(missing), team.counter()
+        group, count = self.job.group, len(self.job.data)
+        claims, done = group.claim(missing), group.counter()
         left = sum(min(self.starts.step, count - start) for start in missing)
-        show = self.job.options.progress if team.leads and missing else False
+        show = self.job.options.progress if group.leads and missing else False
         saving: Future[None] | None = None
         self._clock, shown = time.perf_counter(), 0
         with (
@@ -80,7 +82,7 @@ class PoolRun:
         ):
 
             def receive(outcome: Outcome) -> None:
-                """Saves each pool while the next is attacked."""
+                """Saves each chunk while the next is attacked."""
                 nonlocal saving, shown
                 if saving:
                     saving.result()
@@ -88,7 +90,7 @@ class PoolRun:
                 saving = saver.submit(self._store, outcome)
                 advance((total := done(len(outcome.samples))) - shown)
                 shown = total
-                team.check()
+                group.check()
 
             self.runner.run(receive, claims)
             if saving:
@@ -102,9 +104,9 @@ class PoolRun:
                 png = outcome.as_png[place] if outcome.as_png else self.png
                 row["image"] = self.images.save("images", start + place, row, examples[place], png)
         before, self._clock = self._clock, time.perf_counter()
-        seconds = (self._clock - before) / self.job.team.size
+        seconds = (self._clock - before) / self.job.group.size
         # After its images, so that a row never names a missing file.
-        piece = {"rows": rows, "findings": asdict(outcome.findings), "seconds": seconds}
+        piece = {"rows": rows, "findings": asdict(outcome.diagnostics), "seconds": seconds}
         self.folder.store_piece(start, piece | {"details": outcome.details})
 
     def _assemble(self, figures: Figures) -> None:
@@ -112,7 +114,7 @@ class PoolRun:
         nearest: list[tuple[float, int]] = []
         for start in self.starts:
             piece = folder.piece(start)
-            parts.append(Findings(**piece["findings"]))
+            parts.append(Diagnostics(**piece["findings"]))
             seconds += piece["seconds"]
             fooled = [(p, row) for p, row in enumerate(piece["rows"], start) if row["image"]]
             # An evaluation shows its weakest inputs, and an attack its first ones.
@@ -120,9 +122,9 @@ class PoolRun:
             nearest = heapq.nsmallest(ORIGINALS_KEPT, nearest + ranked)
         (folder.path / "images").mkdir(exist_ok=True)
         folder.write_table("results.csv", self._rows({place for _, place in nearest}))
-        findings = Findings.joined(parts)
+        diagnostics = Diagnostics.joined(parts)
         summary = summarize(folder.rows(), self.job.data.labels is not None, seconds)
-        folder.finish(summary | {"notes": findings.warnings()} | figures(findings, summary))
+        folder.finish(summary | {"notes": diagnostics.warnings()} | figures(diagnostics, summary))
 
     def _rows(self, shown: set[int]) -> Iterator[Row]:
         for start in self.starts:

@@ -16,10 +16,10 @@ from yoao.attacks import METHODS
 from yoao.attacks.custom import AttackFunction, run_custom
 from yoao.attacks.method import Method, free
 from yoao.core.classifier import Model, Normalize
+from yoao.core.errors import InputError
 from yoao.core.norms import NORMS, Norm
 from yoao.core.samples import as_tensor
 from yoao.core.threat import span_of
-from yoao.errors import InputError
 
 Levels = int | Literal["auto"] | None
 MOST_COUNT = 2**24  # of steps, levels or rows in a batch
@@ -27,7 +27,7 @@ MOST_LENGTH = 1e15  # Its square must fit in single precision.
 
 
 @dataclass(frozen=True)
-class Settings:
+class AttackConfig:
     """The arguments of `yoao.attack`, with every default filled in."""
 
     name: str
@@ -58,7 +58,7 @@ class Settings:
         steps: int | None,
         options: dict[str, Any],
         **others: Any,
-    ) -> "Settings":
+    ) -> "AttackConfig":
         name, chosen = find_method(method)
         own_norm = next(iter(chosen.norms))
         if eps is not None and norm is None and own_norm != "linf":

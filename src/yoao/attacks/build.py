@@ -1,4 +1,4 @@
-"""From a pool of samples and the settings to a Problem: the checks and the clean pass."""
+"""From a chunk of samples and the settings to a Problem: the checks and the clean pass."""
 
 from dataclasses import replace
 from functools import partial
@@ -7,22 +7,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from yoao.attacks.config import AttackConfig
 from yoao.core.classifier import VOTES
+from yoao.core.errors import InputError
 from yoao.core.goals import Goal
+from yoao.core.oracle import Oracle, Passes
 from yoao.core.outputs import spread
-from yoao.core.probe import Passes, Probe
-from yoao.core.problem import Opening, Problem, Verdicts
+from yoao.core.problem import FirstGradient, Problem, Verdicts
 from yoao.core.rows import where
 from yoao.core.samples import as_classes, as_tensor
 from yoao.core.threat import GRID_TOLERANCE, Threat
-from yoao.errors import InputError
-from yoao.settings import Settings
 
 # Above the budgets that papers give for a range of 0 to 1, and under any that they give in levels.
 LEAST_GREY_LEVELS = {"linf": 0.5, "l2": 5, "l1": 100}
 
 
-def make_threat(x: Tensor, mask: Tensor | None, settings: Settings) -> Threat:
+def make_threat(x: Tensor, mask: Tensor | None, settings: AttackConfig) -> Threat:
     bounds = settings.bounds and (float(settings.bounds[0]), float(settings.bounds[1]))
     threat = Threat(x, settings.norm, settings.eps, bounds, None, mask)
     if bounds is None:
@@ -49,7 +49,7 @@ def make_threat(x: Tensor, mask: Tensor | None, settings: Settings) -> Threat:
     return replace(grid, nearly_on_grid=on_grid and error > 0)
 
 
-def rows_on_grid(threat: Threat, settings: Settings) -> tuple[Threat | None, Tensor]:
+def rows_on_grid(threat: Threat, settings: AttackConfig) -> tuple[Threat | None, Tensor]:
     """Where levels="auto" has met inputs off the grid: the threat for any others, and which."""
     on_grid = torch.zeros_like(threat.x[:, 0], dtype=torch.bool)
     if settings.levels != "auto" or threat.levels or not threat.bounds:
@@ -116,8 +116,8 @@ def check_classes(name: str, classes: Tensor | None, count: int) -> None:
         )
 
 
-def pool_mask(mask: Any, shape: torch.Size, places: slice, count: int | None) -> Tensor | None:
-    """`places` says where this pool's rows stand among all `count` inputs."""
+def chunk_mask(mask: Any, shape: torch.Size, places: slice, count: int | None) -> Tensor | None:
+    """`places` says where this chunk's rows stand among all `count` inputs."""
     if mask is None:
         return None
     whole = as_tensor(mask, "mask's entries")
@@ -137,7 +137,7 @@ def pool_mask(mask: Any, shape: torch.Size, places: slice, count: int | None) ->
         ) from error
 
 
-def pool_targets(settings: Settings, places: slice, count: int | None) -> Tensor | None:
+def chunk_targets(settings: AttackConfig, places: slice, count: int | None) -> Tensor | None:
     if settings.targets is None:
         return None
     targets = as_classes(settings.targets, "targets")
@@ -151,8 +151,12 @@ def pool_targets(settings: Settings, places: slice, count: int | None) -> Tensor
     return targets[places]
 
 
-def pose(
-    probe: Probe, threat: Threat, labels: Tensor | None, targets: Tensor | None, settings: Settings
+def build_problem(
+    oracle: Oracle,
+    threat: Threat,
+    labels: Tensor | None,
+    targets: Tensor | None,
+    settings: AttackConfig,
 ) -> Problem:
     """Runs the clean pass, which also takes the method's first gradient where it has one."""
     x, rows = threat.x, torch.arange(len(threat.x), device=threat.x.device)
@@ -168,41 +172,48 @@ def pose(
             settings.confidence,
         )
 
-    def open_with(opening: Opening, rows: Tensor) -> Passes:
-        clean, gradient = probe.differentiate(
+    def with_gradient(first_gradient: FirstGradient, rows: Tensor) -> Passes:
+        clean, gradient = oracle.differentiate(
             x[rows],
             rows,
-            lambda z, part: opening.loss(goal_of(z, rows[part]), z),
-            opening.smoothing,
+            lambda z, part: first_gradient.loss(goal_of(z, rows[part]), z),
+            first_gradient.smoothing,
         )
-        if not probe.doubt:
+        if not oracle.doubt:
             return clean, gradient
         # The tuned view is believed only where it is clearly right; the rest go to the model.
         guessed = goal_of(clean, rows).labels
         lead = Goal(guessed).margin(clean)
-        if len(unsure := where(~(lead > 2 * probe.doubt * spread(clean)))):
-            clean[unsure] = probe.logits(x[rows[unsure]], rows[unsure])
+        if len(unsure := where(~(lead > 2 * oracle.doubt * spread(clean)))):
+            clean[unsure] = oracle.logits(x[rows[unsure]], rows[unsure])
         if len(changed := where(goal_of(clean, rows).labels != guessed)):
             goal, again = goal_of(clean, rows)[changed], rows[changed]
-            gradient[changed] = probe.differentiate(
-                x[again], again, lambda z, part: opening.loss(goal[part], z), opening.smoothing
+            gradient[changed] = oracle.differentiate(
+                x[again],
+                again,
+                lambda z, part: first_gradient.loss(goal[part], z),
+                first_gradient.smoothing,
             )[1]
         return clean, gradient
 
     unset, gradient = torch.full_like(rows, -1), None
-    if opening := settings.method.opening:
-        question = f"{opening.name} {opening.smoothing} {settings.confidence}"
+    if first_gradient := settings.method.first_gradient:
+        question = f"{first_gradient.name} {first_gradient.smoothing} {settings.confidence}"
         classes = torch.stack([unset if c is None else c for c in (labels, targets)], 1)
-        clean, gradient = probe.remembered(question, x, classes, partial(open_with, opening))
+        clean, gradient = oracle.remembered(
+            question, x, classes, partial(with_gradient, first_gradient)
+        )
     else:
-        clean, _ = probe.remembered("clean", x, unset, lambda r: (probe.logits(x[r], r), x[r, :0]))
+        clean, _ = oracle.remembered(
+            "clean", x, unset, lambda r: (oracle.logits(x[r], r), x[r, :0])
+        )
     clean[~finite] = torch.nan
     noise = 0 * clean[:, 0]
-    if probe.classifier.randomised:
-        draws = probe.draws(x, rows, VOTES)
+    if oracle.classifier.randomised:
+        draws = oracle.draws(x, rows, VOTES)
         clean = clean.where(~finite[:, None], draws.mean(0))
         # A search sees a noisy mean, and has to end well past the boundary to win the vote.
         noise = 1.5 * torch.stack([Goal(clean.argmax(1)).margin(z) for z in draws]).std(0)
-    probe.classifier.check_single_score(clean)
-    goal = replace(goal_of(clean), guard=probe.classifier.guard(clean) + noise)
-    return Problem(probe, goal, threat, clean, gradient, rows, Verdicts.none(x, clean))
+    oracle.classifier.check_single_score(clean)
+    goal = replace(goal_of(clean), guard=oracle.classifier.guard(clean) + noise)
+    return Problem(oracle, goal, threat, clean, gradient, rows, Verdicts.none(x, clean))

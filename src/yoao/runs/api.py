@@ -10,8 +10,14 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from yoao.attacks.config import AttackConfig, Levels
 from yoao.attacks.custom import AttackFunction
+from yoao.attacks.runner import Outcome, Runner
 from yoao.core.classifier import Model, Normalize
+from yoao.core.diagnostics import Diagnostics
+from yoao.core.errors import AttackWarning, InputError
+from yoao.core.figures import share
+from yoao.core.progress import progress_bar
 from yoao.core.result import Result
 from yoao.core.seeds import own_random_numbers
 from yoao.data.imageset import ImageSet
@@ -25,21 +31,15 @@ from yoao.detection.goals import GoalName
 from yoao.detection.precision import require_extra
 from yoao.detection.result import Detection
 from yoao.detection.runner import DetectionRunner, detection_settings
-from yoao.errors import AttackWarning, InputError
+from yoao.evaluation.config import EvaluationConfig
 from yoao.evaluation.curve import nearest_distances
 from yoao.evaluation.evaluator import Evaluator
-from yoao.evaluation.plan import Plan
 from yoao.evaluation.verdict import Evaluation, judge, standing
-from yoao.figures import share
-from yoao.findings import Findings
 from yoao.models.detectors import adapted, is_detector
-from yoao.progress import progress_bar
-from yoao.runner import Outcome, Runner
-from yoao.settings import Levels, Settings
-from yoao.training.course import Course
+from yoao.training.config import TrainingConfig
 from yoao.training.detectors import STEPS_JUDGED, DetectorTrainer
 from yoao.training.trainer import Trainer, Training
-from yoao.training.universal import Design, Fitter, Universal, fooling_rate, split
+from yoao.training.universal import Fitter, Universal, UniversalConfig, fooling_rate, split
 
 
 def attack(
@@ -97,7 +97,7 @@ def attack(
     Raises:
         InputError: The model, data or settings cannot be used. The message names the remedy.
     """
-    settings = Settings.resolve(
+    settings = AttackConfig.resolve(
         method, norm, eps, steps, options, targets=targets, confidence=confidence, levels=levels,
         bounds=bounds, normalize=normalize, mask=mask, precision=precision, batch_size=batch_size,
         seed=seed, cache=cache, cache_gb=cache_gb, substitute=substitute,
@@ -146,7 +146,7 @@ def evaluate(
     Raises:
         InputError: The model, data or settings cannot be used. The message names the remedy.
     """
-    plan = Plan.resolve(
+    plan = EvaluationConfig.resolve(
         norm, eps, effort, expected_accuracy, fail_under, accept, substitute=substitute,
         levels=levels,
         bounds=bounds, normalize=normalize, mask=mask, precision=precision, batch_size=batch_size,
@@ -163,13 +163,15 @@ def evaluate(
         rows.extend(outcome.rows([str(place) for place in places], ()))
 
     images = in_models_order(images, model, normalize)
-    findings = watched(Evaluator(model, images, labels, plan), progress, keep)
+    diagnostics = watched(Evaluator(model, images, labels, plan), progress, keep)
     result = Result.joined(results)
     nearest = cache(partial(nearest_distances, model, plan, result, torch.cat(broken)))
-    report = Evaluation.of(judge(rows, findings, plan), result, nearest if plan.budgets else None)
+    report = Evaluation.of(
+        judge(rows, diagnostics, plan), result, nearest if plan.budgets else None
+    )
     doubts = [f"{check.name}: {check.message}" for check in standing(report.checks, plan.accept)]
     # The checks tell of the rest.
-    warn([" ".join([report.verdict, *doubts])] * bool(doubts) + findings.of_inputs())
+    warn([" ".join([report.verdict, *doubts])] * bool(doubts) + diagnostics.of_inputs())
     return report
 
 
@@ -270,7 +272,7 @@ def train(
         "seed": seed,
     }
     detects = is_detector(model) or are_annotations(labels)
-    course = Course.resolve(
+    config = TrainingConfig.resolve(
         recipe, norm, eps, options, threat, detects, epochs=epochs, batch_size=batch_size,
         learning_rate=learning_rate, weight_decay=weight_decay, augment=augment, held_out=held_out,
     )  # fmt: skip
@@ -282,13 +284,13 @@ def train(
             if test and truth:
                 scenes, rows = without_copies(scenes, test[0])
                 truth = truth.subset(rows)
-            trainer = DetectorTrainer(adapted(model), scenes, truth, course)
+            trainer = DetectorTrainer(adapted(model), scenes, truth, config)
         else:
             if isinstance(images := in_models_order(images, model, normalize), ImageSet):
                 images, test = for_training(images)
                 if test := test if test and test.labels is not None else None:
                     images, _ = without_copies(images, test)
-            trainer = Trainer(model, Indexed.of(images, labels), course)
+            trainer = Trainer(model, Indexed.of(images, labels), config)
         with progress_bar("Training", trainer.loop.schedule.steps, progress) as advance:
             trainer.run(advance)
         held = None if detects or test else trainer.data.read(trainer.held_out)
@@ -299,7 +301,7 @@ def train(
         report = detected(trainer.attack(scenes, truth, STEPS_JUDGED), progress)
     else:
         judged = (held.inputs, held.labels) if held else (test, None)
-        report = evaluate(model, *judged, norm=norm, eps=course.eps, progress=progress, **threat)
+        report = evaluate(model, *judged, norm=norm, eps=config.eps, progress=progress, **threat)
     return Training(trainer.record.history, trainer.record.best_epoch, report)
 
 
@@ -336,13 +338,13 @@ def universal(
     Raises:
         InputError: The model, data or settings cannot be used. The message names the remedy.
     """
-    design = Design.resolve(
+    config = UniversalConfig.resolve(
         method, norm, eps, epochs, targets=targets, levels=levels, bounds=bounds,
         normalize=normalize, precision=precision, batch_size=batch_size, seed=seed,
     )  # fmt: skip
     with torch.inference_mode(False), own_random_numbers(seed, torch.device("cpu")):
         if isinstance(images, ImageSet):
-            design = replace(design, settings=replace(design.settings, stored_levels=images.levels))
+            config = replace(config, settings=replace(config.settings, stored_levels=images.levels))
             images, own = for_training(images)
             test = own if test is None else test
         data = Indexed.of(images, labels)
@@ -352,11 +354,11 @@ def universal(
         else:
             rows = apart(data, other := Indexed.of(test, None))
             scored = other.inputs(range(other.count))
-        fitter = Fitter(model, data, rows, design)
+        fitter = Fitter(model, data, rows, config)
         with progress_bar("Fitting", fitter.steps, progress) as advance:
             v = fitter.fit(advance)
     (fooled, count), (by_noise, _) = (
-        fooling_rate(model, scored, design.settings, tried) for tried in (v, fitter.noise())
+        fooling_rate(model, scored, config.settings, tried) for tried in (v, fitter.noise())
     )
     warn(fitter.classifier.notes)
     v = v.to(images.device) if isinstance(images, Tensor) else v
@@ -369,17 +371,17 @@ def detected(runner: DetectionRunner, progress: bool | None) -> Detection:
     return Detection.of(outcomes, runner.annotations, runner.scene.aim.threshold)
 
 
-def watched(runner: Runner, progress: bool | None, keep: Callable[[Outcome], None]) -> Findings:
-    findings = []
+def watched(runner: Runner, progress: bool | None, keep: Callable[[Outcome], None]) -> Diagnostics:
+    diagnostics = []
     with progress_bar(runner.settings.name, runner.count, progress) as advance:
 
         def receive(outcome: Outcome) -> None:
-            findings.append(outcome.findings)
+            diagnostics.append(outcome.diagnostics)
             keep(outcome)
             advance(len(outcome.samples))
 
         runner.run(receive)
-    return Findings.joined(findings)
+    return Diagnostics.joined(diagnostics)
 
 
 def warn(notes: Iterable[str], depth: int = 1) -> None:

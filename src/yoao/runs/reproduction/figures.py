@@ -8,7 +8,7 @@ from torch import Tensor
 from yoao.data.pictures import to_picture
 from yoao.report.page import difference_picture
 from yoao.report.plots import as_png, new_figure
-from yoao.reproduction.experiments import MAX_ITERS, ONE_STEP, Subject
+from yoao.runs.reproduction.experiments import MAX_ITERS, ONE_STEP, Subject
 
 
 def against_max_iter(curves: Sequence[Mapping[str, Any]], models: Sequence[str]) -> bytes:

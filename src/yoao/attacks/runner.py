@@ -1,4 +1,4 @@
-"""Runs one attack over a stream of inputs, a pool at a time."""
+"""Runs one attack over a stream of inputs, a chunk at a time."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -11,10 +11,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from yoao.attacks.build import (
+    build_problem,
+    check_images,
+    chunk_mask,
+    chunk_targets,
+    make_threat,
+    rows_on_grid,
+    units_warning,
+)
+from yoao.attacks.config import AttackConfig
 from yoao.core.classifier import Classifier, Model
+from yoao.core.diagnostics import Diagnostics
+from yoao.core.errors import InputError
 from yoao.core.heap import reusing_freed_memory
 from yoao.core.normalization import better_normalization
-from yoao.core.probe import Cost, Probe
+from yoao.core.oracle import Cost, Oracle
 from yoao.core.problem import Problem
 from yoao.core.quirks import allow_for_quirks
 from yoao.core.result import Result
@@ -25,20 +37,8 @@ from yoao.core.threat import Threat
 from yoao.core.verify import verify
 from yoao.data.imageset import ImageSet
 from yoao.data.resampling import ThroughLoader
-from yoao.data.stream import count_inputs, pools
-from yoao.errors import InputError
-from yoao.findings import Findings
+from yoao.data.stream import chunks, count_inputs
 from yoao.models.detectors import is_detector
-from yoao.posing import (
-    check_images,
-    make_threat,
-    pool_mask,
-    pool_targets,
-    pose,
-    rows_on_grid,
-    units_warning,
-)
-from yoao.settings import Settings
 from yoao.store.cache import open_cache
 from yoao.store.results import rows_of
 
@@ -47,11 +47,11 @@ SET_UP_ROWS = 8
 
 @dataclass
 class Outcome:
-    """One pool's results."""
+    """One chunk's results."""
 
     samples: Samples
     result: Result
-    findings: Findings
+    diagnostics: Diagnostics
     columns: dict[str, list[Any]] = field(default_factory=dict)  # more of results.csv
     saved: Result | None = None  # the examples to save, where they are not `result`'s
     as_png: list[bool] | None = None  # which of those are 8-bit, if only some are
@@ -65,12 +65,12 @@ class Outcome:
 
 
 class Runner:
-    """A pool's results depend on its own inputs and place alone, so any process can take it."""
+    """A chunk's results depend on its own inputs and place alone, so any process can take it."""
 
     repeats = 0  # of the test for randomness
     usual_accuracy = 0.7  # Under it, other normalisations are worth their passes.
 
-    def __init__(self, model: Model, data: Any, labels: Any, settings: Settings) -> None:
+    def __init__(self, model: Model, data: Any, labels: Any, settings: AttackConfig) -> None:
         if isinstance(data, ImageSet):
             settings = replace(settings, stored_levels=data.levels)
         self.data, self.labels, self.settings = data, labels, settings
@@ -85,13 +85,13 @@ class Runner:
         self.substitute = None
         if settings.substitute is not None:
             self.substitute = self.classifier.alongside(settings.substitute)
-        self.fixed_pool_size = 1 if self.own_sizes else None
-        self.probe: Probe | None = None
+        self.fixed_chunk_size = 1 if self.own_sizes else None
+        self.oracle: Oracle | None = None
         self.labelled = self.examined = False
 
     def run(self, receive: Callable[[Outcome], None], starts: Iterable[int] | None = None) -> None:
-        """Hands over each pool, or those of an ImageSet that begin at `starts`. None is kept."""
-        stream = pools(self.data, self.labels, self.pool_size, starts)
+        """Hands over each chunk, or those of an ImageSet that begin at `starts`. None is kept."""
+        stream = chunks(self.data, self.labels, self.chunk_size, starts)
         with ExitStack() as stack:
             for classifier in filter(None, (self.substitute, self.classifier)):
                 stack.enter_context(classifier.borrowed(self.settings.seed))
@@ -109,45 +109,45 @@ class Runner:
         trial.settings = replace(self.settings, cache=None)
         trial.run(lambda outcome: None)
 
-    def pool_size(self, entries: int) -> int:
+    def chunk_size(self, entries: int) -> int:
         """Several batches, so that passes stay full while finished rows leave."""
         budget, most = (2**26, 8192) if self.classifier.device.type == "cuda" else (5 << 20, 512)
         size = min(2 ** int(math.log2(max(budget // entries, 1))), most)
-        return self.fixed_pool_size or max(size, self.settings.batch_size or 1)
+        return self.fixed_chunk_size or max(size, self.settings.batch_size or 1)
 
     def solve(self, samples: Samples) -> Outcome:
-        pool = self.pose(samples)
-        attacked = attackable(pool)
-        grid, on_grid = rows_on_grid(pool.threat, self.settings)
-        result = self._attack(pool, attacked[~on_grid[attacked]] if grid else attacked)
+        chunk = self.build_problem(samples)
+        attacked = attackable(chunk)
+        grid, on_grid = rows_on_grid(chunk.threat, self.settings)
+        result = self._attack(chunk, attacked[~on_grid[attacked]] if grid else attacked)
         if grid:  # One input off the grid must not take the others off it.
-            others = self._attack(pool.within(grid), attacked[on_grid[attacked]])
+            others = self._attack(chunk.within(grid), attacked[on_grid[attacked]])
             result = result.where(on_grid, others)
-        result = self.as_the_model_says(pool, result)
-        return Outcome(samples, result, self.findings(samples, pool, result))
+        result = self.as_the_model_says(chunk, result)
+        return Outcome(samples, result, self.diagnostics(samples, chunk, result))
 
-    def _attack(self, pool: Problem, attacked: Tensor) -> Result:
-        settings, problem = self.settings, pool[attacked]
+    def _attack(self, chunk: Problem, attacked: Tensor) -> Result:
+        settings, problem = self.settings, chunk[attacked]
         if settings.method.norms[settings.norm.name] is None:
             # It searches freely, and the verifier holds it to the budget.
             problem = problem.within(replace(problem.threat, eps=None))
         candidates = settings.method.run(problem, **settings.options) if len(problem) else problem.x
-        return verify(pool, attacked, candidates)
+        return verify(chunk, attacked, candidates)
 
-    def as_the_model_says(self, pool: Problem, result: Result) -> Result:
+    def as_the_model_says(self, chunk: Problem, result: Result) -> Result:
         """With the confidence of the model's own output, where the search read earlier scores."""
         head, self.classifier.head = self.classifier.head, None
         if head is None:
             return result
         before, after = (
-            pool.probe.logits(x.nan_to_num(0, 0, 0).flatten(1), pool.rows).softmax(1).amax(1)
-            for x in (pool.x, result.adversarial)
+            chunk.oracle.logits(x.nan_to_num(0, 0, 0).flatten(1), chunk.rows).softmax(1).amax(1)
+            for x in (chunk.x, result.adversarial)
         )
         self.classifier.head = head
         return replace(result, clean_confidence=before, confidence=after)
 
-    def findings(self, samples: Samples, pool: Problem, result: Result) -> Findings:
-        cost, attacked = pool.probe.cost, attackable(pool)
+    def diagnostics(self, samples: Samples, chunk: Problem, result: Result) -> Diagnostics:
+        cost, attacked = chunk.oracle.cost, attackable(chunk)
         # A loss may go flat once its row is fooled, which is no cause for doubt.
         misled = cost.bad_gradient | (cost.zero_gradient & ~result.success)
         readable = result.clean_class >= 0
@@ -168,51 +168,51 @@ class Runner:
         if isinstance(self.data, ImageSet):
             causes, ids = self.data.unreadable, self.data.ids[samples.places]
             unreadable = {name: causes[name] for name in ids if name in causes}
-        findings = Findings(counts, notes, unreadable, pool.clean.shape[1])
+        diagnostics = Diagnostics(counts, notes, unreadable, chunk.clean.shape[1])
         if not samples.start:
-            findings.tell("units", units_warning(pool.threat))
+            diagnostics.tell("units", units_warning(chunk.threat))
         if not samples.start and samples.labels is not None:
             poor = right < self.usual_accuracy * len(samples)
-            findings.tell("normalization", better_normalization(pool) if poor else None)
-        return findings
+            diagnostics.tell("normalization", better_normalization(chunk) if poor else None)
+        return diagnostics
 
-    def pose(self, samples: Samples) -> Problem:
+    def build_problem(self, samples: Samples) -> Problem:
         settings, device = self.settings, self.classifier.device
         if settings.method.needs_images:
             check_images(settings.name, samples.inputs.shape[1:])
         threat = self._threat(samples)
         labels, targets = (
             None if values is None else values.to(device, copy=True)
-            for values in (samples.labels, pool_targets(settings, samples.places, self.count))
+            for values in (samples.labels, chunk_targets(settings, samples.places, self.count))
         )
         cost = Cost.zero(len(samples), device)
-        if self.probe is None or self.own_sizes:
-            self.probe = Probe(self.classifier, samples.inputs.shape[1:], settings.batch_size)
-            self.probe.substitute = self.substitute
+        if self.oracle is None or self.own_sizes:
+            self.oracle = Oracle(self.classifier, samples.inputs.shape[1:], settings.batch_size)
+            self.oracle.substitute = self.substitute
             # Always on the first inputs, so that a resumed run or another worker is set up alike.
             later = samples.start and not self.own_sizes
             head = self._threat(self.data.read(slice(SET_UP_ROWS))) if later else threat
-            self.probe.cost = Cost.zero(len(head.x), device) if later else cost
+            self.oracle.cost = Cost.zero(len(head.x), device) if later else cost
             self.labelled = labels is not None
-            self.set_up(self.probe, head)
-        self.probe.cost = cost
+            self.set_up(self.oracle, head)
+        self.oracle.cost = cost
         reseed(derived_seed(int(settings.seed), samples.start), device)
-        return pose(self.probe, threat, labels, targets, self.settings)
+        return build_problem(self.oracle, threat, labels, targets, self.settings)
 
-    def set_up(self, probe: Probe, head: Threat) -> None:
+    def set_up(self, oracle: Oracle, head: Threat) -> None:
         settings, count = self.settings, 1 if self.own_sizes else self.count or 100 * len(head.x)
         x = head.x[:SET_UP_ROWS].nan_to_num(0, 0, 0)
         if not (self.own_sizes and self.examined):
             # A floor on confidence is a demand on the model's own output.
-            allow_for_quirks(probe, x, self.labelled, settings.confidence is None, self.repeats)
+            allow_for_quirks(oracle, x, self.labelled, settings.confidence is None, self.repeats)
         self.examined = True
-        probe.prepare(x, count, settings.method.gradients, settings.precision == "auto")
+        oracle.prepare(x, count, settings.method.gradients, settings.precision == "auto")
         if settings.cache is not None:
             folder = Path(settings.cache).expanduser()
-            probe.cache = open_cache(folder, settings.cache_gb * 1e9, probe, head)
+            oracle.cache = open_cache(folder, settings.cache_gb * 1e9, oracle, head)
 
     def mask_of(self, samples: Samples) -> Tensor | None:
-        return pool_mask(self.settings.mask, samples.inputs.shape[1:], samples.places, self.count)
+        return chunk_mask(self.settings.mask, samples.inputs.shape[1:], samples.places, self.count)
 
     def _threat(self, samples: Samples) -> Threat:
         device, dtype = self.classifier.device, working_dtype(samples.inputs)
@@ -222,8 +222,8 @@ class Runner:
         return make_threat(x.flatten(1), mask, self.settings)
 
 
-def attackable(pool: Problem) -> Tensor:
+def attackable(chunk: Problem) -> Tensor:
     """The rows that the model gets right, and that are not in their target class already."""
-    goal = pool.goal
-    right = (pool.clean.argmax(1) == goal.labels) & pool.clean.isfinite().all(1)
+    goal = chunk.goal
+    right = (chunk.clean.argmax(1) == goal.labels) & chunk.clean.isfinite().all(1)
     return where(right if goal.targets is None else right & (goal.labels != goal.targets))

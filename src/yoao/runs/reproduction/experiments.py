@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from yoao import intervals
-from yoao.api import attack
+from yoao.core import intervals
 from yoao.core.classifier import Classifier, Model
+from yoao.core.errors import AttackWarning
 from yoao.core.result import Result
-from yoao.errors import AttackWarning
+from yoao.runs.api import attack
 
 # The authors' code runs these on normalised images, and never clips them.
 UNCLIPPED = "deepfool", "yoao", "yoao-released"

@@ -4,17 +4,17 @@ import inspect
 from dataclasses import dataclass, replace
 from typing import Any
 
-from yoao.errors import InputError
+from yoao.attacks.config import AttackConfig, check_whole, checked_options
+from yoao.core.errors import InputError
 from yoao.losses import RECIPES
-from yoao.settings import Settings, check_whole, checked_options
 
 BATCH_SIZE, DETECTOR_BATCH_SIZE = 128, 8
 
 
 @dataclass(frozen=True)
-class Course:
+class TrainingConfig:
     recipe: str
-    threat: Settings  # the norm, budget, range, normalisation, precision and seed
+    threat: AttackConfig  # the norm, budget, range, normalisation, precision and seed
     options: dict[str, Any]
     epochs: int
     batch_size: int
@@ -28,7 +28,7 @@ class Course:
     def resolve(
         cls, recipe: str, norm: str, eps: float | str | None, options: dict[str, Any],
         threat: dict[str, Any], detects: bool, **others: Any,
-    ) -> "Course":  # fmt: skip
+    ) -> "TrainingConfig":  # fmt: skip
         if others["batch_size"] is None:
             others["batch_size"] = DETECTOR_BATCH_SIZE if detects else BATCH_SIZE
         if recipe not in RECIPES:
@@ -37,18 +37,18 @@ class Course:
             raise InputError(f"The recipe {recipe} needs a budget; give eps, such as 8/255.")
         parameters = list(inspect.signature(RECIPES[recipe]).parameters.items())
         own = dict(parameters[[name for name, _ in parameters].index("bounds") + 1 :])
-        settings = Settings.resolve("pgd", norm, eps or 0, None, {}, levels=None, **threat)
-        course = cls(
+        settings = AttackConfig.resolve("pgd", norm, eps or 0, None, {}, levels=None, **threat)
+        config = cls(
             recipe, replace(settings, name=recipe), checked_options(recipe, own, options), **others
         )
         for name in "epochs", "batch_size", "held_out":
             if others[name] is not None:
                 check_whole(name, others[name], least=1)
-        if not 0 < (course.learning_rate or 1e-3) < 1 or course.learning_rate == 0:
+        if not 0 < (config.learning_rate or 1e-3) < 1 or config.learning_rate == 0:
             raise InputError("learning_rate is AdamW's: above 0 and below 1, such as 0.001.")
-        if not 0 <= course.weight_decay < 100:
+        if not 0 <= config.weight_decay < 100:
             raise InputError("weight_decay is AdamW's: at least 0, such as 0.01.")
-        return course
+        return config
 
     @property
     def eps(self) -> float:

@@ -1,4 +1,4 @@
-"""What a run learns beyond its results. Pools' findings add up, in any order."""
+"""What a run learns beyond its results. Chunks' diagnostics add up, in any order."""
 
 import math
 from collections import Counter
@@ -11,17 +11,17 @@ NAMES_SHOWN = 10
 
 
 @dataclass
-class Findings:
+class Diagnostics:
     counts: dict[str, float] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     unreadable: dict[str, str] = field(default_factory=dict)  # the cause by id
     classes: int = 0
     concerned: dict[str, list[int]] = field(default_factory=dict)  # a few places, by check
-    start: int = 0  # the pool's place among the inputs
+    start: int = 0  # the chunk's place among the inputs
     messages: dict[str, str] = field(default_factory=dict)  # of the checks that word their own
 
     @classmethod
-    def joined(cls, parts: Iterable["Findings"]) -> "Findings":
+    def joined(cls, parts: Iterable["Diagnostics"]) -> "Diagnostics":
         counts: Counter[str] = Counter()
         whole = cls()
         for part in parts:
@@ -42,14 +42,14 @@ class Findings:
         self.counts[name] = self.counts.get(name, 0) + amount
 
     def record(self, check: str, rows: Tensor, failed: Tensor) -> None:
-        """Notes that a check tried the pool's `rows`, and on which of them it failed."""
+        """Notes that a check tried the chunk's `rows`, and on which of them it failed."""
         self.add(f"tried/{check}", len(rows))
         self.add(f"failed/{check}", int(failed.sum()))
         places = self.concerned.get(check, []) + (self.start + rows[failed]).tolist()
         self.concerned[check] = places[:NAMES_SHOWN]
 
     def tell(self, check: str, message: str | None) -> None:
-        """Notes that a check of the whole pool ran, and what it has to say, if it failed."""
+        """Notes that a check of the whole chunk ran, and what it has to say, if it failed."""
         self.add(f"tried/{check}", 1)
         if message:
             self.add(f"failed/{check}", 1)

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from yoao.core.classifier import Classifier
+from yoao.core.errors import InputError
 from yoao.core.front_end import FAITHFUL
 from yoao.core.norms import NORMS, dot, unit
 from yoao.core.rows import where
 from yoao.core.threat import Threat
-from yoao.errors import InputError
 from yoao.evaluation.black_box import MOST_DIFFERENCES, search_randomly
 from yoao.evaluation.cascade import Cascade, accounted, changed
 from yoao.evaluation.checks import MASKED_SHARE
@@ -28,12 +28,12 @@ MASKING_ROWS = 12  # spread over four times as many of the closest survivors
 MASKED_GAIN = 1e-3
 
 
-class Siege:
+class Escalation:
     """`at` is the suffix under which the doubts are recorded."""
 
     def __init__(self, cascade: Cascade, substitute: Classifier | None, at: str) -> None:
         self.cascade, self.substitute, self.at = cascade, substitute, at
-        self.problem, self.probe = cascade.problem, cascade.problem.probe
+        self.problem, self.oracle = cascade.problem, cascade.problem.oracle
         self.left: dict[str, tuple[Tensor, Tensor]] = {}  # by check: the rows tried, and failed
 
     def run(self, gradients: bool) -> None:
@@ -48,22 +48,22 @@ class Siege:
             if gradients and not cascade.randomised:
                 self.weigh_random_search(before, late)
         if not cascade.broken.all():
-            with accounted("checks", self.problem, cascade.findings):
+            with accounted("checks", self.problem, cascade.diagnostics):
                 self.try_larger_budgets(gradients)
         for check, (rows, failed) in self.left.items():
-            cascade.findings.record(check + self.at, self.problem.rows[rows], failed)
+            cascade.diagnostics.record(check + self.at, self.problem.rows[rows], failed)
 
     def with_gradients(self) -> bool:
         """Takes each source of gradients that there is cause for. Says if they are suspect."""
-        cascade, probe = self.cascade, self.probe
+        cascade, oracle = self.cascade, self.oracle
         self.attack()
-        suspect = bool(probe.bypass or probe.substitute or probe.cost.bad_gradient.any())
+        suspect = bool(oracle.bypass or oracle.substitute or oracle.cost.bad_gradient.any())
         suspect = suspect or self.fails("misleading") or self.fails("unstable") or self.is_masked()
-        if suspect and not (cascade.broken.all() or probe.substitute):
-            stand_in = probe.learn_stand_in(self.problem.x)
-            faithful = stand_in if stand_in and stand_in.agreement > FAITHFUL else probe.stand_in
+        if suspect and not (cascade.broken.all() or oracle.substitute):
+            stand_in = oracle.learn_stand_in(self.problem.x)
+            faithful = stand_in if stand_in and stand_in.agreement > FAITHFUL else oracle.stand_in
             self.attack_with("stand-in gradients", bypass=True, stand_in=faithful)
-        if self.substitute and not probe.substitute:
+        if self.substitute and not oracle.substitute:
             survivors = where(~cascade.broken)
             self.attack_with("substitute", substitute=self.substitute)
             self.left["transfer"] = survivors, cascade.broken[survivors]
@@ -72,13 +72,13 @@ class Siege:
         return suspect
 
     def attack(self) -> None:
-        """With the probe's present gradients. Any that pass a test settle its doubt."""
+        """With the oracle's present gradients. Any that pass a test settle its doubt."""
         cascade = self.cascade
         cascade.first_steps()
         if cascade.broken.all():
             return
         if not cascade.randomised and ("misleading" not in self.left or self.fails("misleading")):
-            with accounted("checks", self.problem, cascade.findings):
+            with accounted("checks", self.problem, cascade.diagnostics):
                 self.test_gradients(where(~cascade.broken)[:SAMPLE])
         late = cascade.with_gradients()
         # One input in a small set is over a point, and yet says little.
@@ -90,7 +90,7 @@ class Siege:
             return
         sample = self.problem[rows]
         own = sample.margin_gradient(sample.x)[1]
-        with changed(self.probe, view=None, **way_back), changed(self.cascade, source=source):
+        with changed(self.oracle, view=None, **way_back), changed(self.cascade, source=source):
             try:
                 other = sample.margin_gradient(sample.x)[1]
             except (InputError, RuntimeError):
@@ -106,8 +106,8 @@ class Siege:
     def test_gradients(self, rows: Tensor) -> None:
         """Whether the model's real response near the inputs is as the gradient says."""
         problem = self.problem[rows]
-        logits = problem.probe.logits(problem.x, problem.rows)
-        margin, rounding = problem.goal.margin(logits), problem.probe.classifier.guard(logits)
+        logits = problem.oracle.logits(problem.x, problem.rows)
+        margin, rounding = problem.goal.margin(logits), problem.oracle.classifier.guard(logits)
         gradient = problem.margin_gradient(problem.x)[1]
 
         def kept_promise(share: float, least: float) -> Tensor:

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from yoao.core.bypass import Bypass, with_gradient_of
 from yoao.core.classifier import Classifier, out_of_memory
+from yoao.core.errors import InputError, NoGradientError, brief
 from yoao.core.front_end import StandIn, fit_stand_in
 from yoao.core.outputs import spread
 from yoao.core.smoothing import Smoothing
 from yoao.core.tuning import Recorder, TunedView, counting_saved_bytes, has_fast_bfloat16
-from yoao.errors import InputError, NoGradientError, brief
 
 # From the logits of the rows in a slice, the (rows,) or (rows, k) values to differentiate.
 Objective = Callable[[Tensor, slice], Tensor]
@@ -36,7 +36,7 @@ BYPASS_NOTE = (
 
 @dataclass(frozen=True)
 class Cost:
-    """What has been spent on each row of a pool."""
+    """What has been spent on each row of a chunk."""
 
     steps: Tensor
     forwards: Tensor
@@ -63,7 +63,7 @@ class Cache(Protocol):
     ) -> Tensor: ...
 
 
-class Probe:
+class Oracle:
     """Takes and returns flat rows; `rows` says whose account in `cost` a pass goes to."""
 
     def __init__(self, classifier: Classifier, shape: torch.Size, batch_size: int | None) -> None:

@@ -10,13 +10,13 @@ from itertools import count
 from typing import Any, TypeVar
 from uuid import uuid4
 
-from yoao.errors import InputError
+from yoao.core.errors import InputError
 
 T = TypeVar("T")
 
 
-class Team:
-    """A team of one. Every member of a larger one must make the same calls in the same order."""
+class Group:
+    """A group of one. Every member of a larger one must make the same calls in the same order."""
 
     rank, size = 0, 1
 
@@ -51,7 +51,7 @@ class Team:
         """Raises if the run has to stop."""
 
 
-class Workers(Team):
+class Workers(Group):
     def __init__(self) -> None:
         # Some builds of torch have no distributed package.
         from torch.distributed import PrefixStore, rendezvous  # type: ignore[attr-defined]
@@ -59,7 +59,7 @@ class Workers(Team):
         store, self.rank, self.size = next(rendezvous("env://"))
         self._stopped, self._calls = False, count()
         self.store = PrefixStore(self._agree_on_round(store), store)
-        # When one worker dies, torchrun stops the rest. They first store the pool in hand.
+        # When one worker dies, torchrun stops the rest. They first store the chunk in hand.
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_stopped", True))
 
     def share(self, compute: Callable[[], T]) -> T:
@@ -111,15 +111,15 @@ def under_torchrun() -> bool:
 
 
 @contextmanager
-def joined() -> Iterator[Team]:
+def joined() -> Iterator[Group]:
     """Bad input that one member meets ends the run for all."""
     if not under_torchrun():
-        yield Team()
+        yield Group()
         return
-    team = Workers()
+    group = Workers()
     try:
-        yield team
+        yield group
     except (InputError, OSError) as error:
-        team.store.set("failure", str(error).encode(errors="replace").decode())
+        group.store.set("failure", str(error).encode(errors="replace").decode())
         raise
-    team.meet()
+    group.meet()

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from yoao.errors import InputError
+from yoao.attacks.config import AttackConfig, parse_length
+from yoao.core.errors import InputError
 from yoao.evaluation.checks import accepted_names
-from yoao.settings import Settings, parse_length
 
 MOST_BUDGETS, MOST_EFFORT = 64, 1000
 ONE_FOR_ALL = (
@@ -16,8 +16,8 @@ ONE_FOR_ALL = (
 
 
 @dataclass(frozen=True)
-class Plan:
-    settings: Settings  # whose `eps` is the largest budget
+class EvaluationConfig:
+    settings: AttackConfig  # whose `eps` is the largest budget
     budgets: tuple[float, ...]  # rising; none for the whole curve
     effort: float
     expected_accuracy: float | None
@@ -35,7 +35,7 @@ class Plan:
         fail_under: float | None,
         accept: Iterable[str] = (),
         **others: Any,
-    ) -> "Plan":
+    ) -> "EvaluationConfig":
         if str(norm).lower() not in ("linf", "l2", "l1"):
             raise InputError(f"evaluate has no norm {norm!r}; choose from linf, l2, l1.")
         given: Any = () if eps is None else eps.split(",") if isinstance(eps, str) else eps
@@ -58,7 +58,9 @@ class Plan:
                 raise InputError(f"{name} is a share from 0 to 1, such as 0.6, not {share!r}.")
         if fail_under is not None and not budgets:
             raise InputError("fail_under is a floor on the accuracy at a budget; give eps too.")
-        settings = Settings.resolve("tight", norm, max(budgets, default=None), None, {}, **others)
+        settings = AttackConfig.resolve(
+            "tight", norm, max(budgets, default=None), None, {}, **others
+        )
         method = replace(settings.method, gradients=40)
         settings = replace(settings, name="evaluate", method=method, options={})
         listed = not isinstance(eps, str) and len(budgets) > 1

@@ -15,19 +15,19 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from yoao.attacks.ascent import ascend, steepest
+from yoao.attacks.build import check_classes, check_range
 from yoao.attacks.pgd import ffgsm, random_start
 from yoao.attacks.pgd import pgd as pgd_attack
 from yoao.attacks.yoao import yoao as paper_step
 from yoao.core.auxiliary import logits_of_each_head
 from yoao.core.classifier import Classifier, Model
+from yoao.core.errors import InputError
 from yoao.core.goals import Goal
 from yoao.core.norms import NORMS, dot
-from yoao.core.probe import Probe
+from yoao.core.oracle import Oracle
 from yoao.core.problem import Problem
 from yoao.core.samples import Samples, working_dtype
 from yoao.core.threat import Threat
-from yoao.errors import InputError
-from yoao.posing import check_classes, check_range
 
 Bounds = tuple[float, float] | None
 ONCE_STEP_SIZES = 0.7, 2.0  # in budgets; the second reaches a corner from any start
@@ -52,14 +52,14 @@ def once(
     catastrophic overfitting. The smoothed gradient and the choice of step leave it less to bend.
     """
     with attacking(model, images, labels, eps, norm, bounds) as problem:
-        probe, goal, threat = problem.probe, problem.goal, problem.threat
+        oracle, goal, threat = problem.oracle, problem.goal, problem.threat
         start = threat.project(random_start(problem))
-        _, gradient = probe.differentiate(
+        _, gradient = oracle.differentiate(
             start, problem.rows, lambda z, part: goal[part].cross_entropy(z), smoothing(threat)
         )
         step = steepest(problem, eps)(problem.rows, gradient)
         trials = torch.stack([threat.project(start + size * step) for size in ONCE_STEP_SIZES])
-        harm = torch.stack([goal.cross_entropy(probe.logits(u, problem.rows)) for u in trials])
+        harm = torch.stack([goal.cross_entropy(oracle.logits(u, problem.rows)) for u in trials])
         examples = trials[harm.argmax(0), problem.rows]
     return cross_entropy(model, examples.view_as(images), labels)
 
@@ -115,13 +115,13 @@ def trades(
     """Zhang et al. 2019: ℓ(x) + β·KL(P(x) ‖ P(u)), at the u that makes the divergence largest."""
     with attacking(model, images, labels, eps, norm, bounds) as problem:
         clean, move = (
-            problem.probe.logits(problem.x, problem.rows),
+            problem.oracle.logits(problem.x, problem.rows),
             steepest(problem, 2.5 * eps / steps),
         )
         # The divergence has no gradient at x itself.
         u = problem.x + 0.001 * problem.threat.span * problem.normal(problem.x.shape[1])
         for _ in range(steps):
-            _, gradient = problem.probe.differentiate(
+            _, gradient = problem.oracle.differentiate(
                 u, problem.rows, lambda z, part: divergence(clean[part], z)
             )
             u = problem.threat.project(u + move(problem.rows, gradient))
@@ -238,9 +238,9 @@ def attacking(
         classes = classes_of(images, labels)
         x = images.detach().flatten(1).to(working_dtype(images), copy=True)
         check_range(threat := Threat(x, NORMS[norm], eps, bounds))
-        probe = Probe(classifier, images.shape[1:], len(x))
+        oracle = Oracle(classifier, images.shape[1:], len(x))
         try:
-            yield Problem.unopened(probe, Goal(classes), threat)
+            yield Problem.without_clean_pass(oracle, Goal(classes), threat)
         except (IndexError, RuntimeError):
             # Asking first would cost a pass in every step.
             check_classes("label", classes, classifier(images[:2].to(x.dtype)).shape[1])

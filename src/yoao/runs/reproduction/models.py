@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from yoao.core.heap import reusing_freed_memory
+from yoao.core.progress import progress_bar
 from yoao.core.seeds import derived_seed, own_random_numbers
 from yoao.data.imageset import ImageSet
 from yoao.models.pretrained import Pretrained
-from yoao.progress import progress_bar
 from yoao.store.tensors import read_tensors, write_tensors
 from yoao.training.loop import Loop, Schedule, memory_order
 
@@ -52,7 +52,7 @@ def lenet(width: int) -> nn.Module:
 
 
 @dataclass(frozen=True)
-class Design:
+class Architecture:
     title: str
     data: str
     build: Callable[[int], nn.Module]
@@ -60,30 +60,37 @@ class Design:
     accuracy: float  # at which training stops
     schedule: Schedule
 
-    def narrow(self) -> "Design":
+    def narrow(self) -> "Architecture":
         """A quarter of the width, and so a sixteenth of the work."""
         longer = replace(self.schedule, steps=self.schedule.steps * 3 // 2)
         title = f"{self.title} at a quarter width"
         return replace(self, title=title, width=self.width // 4, schedule=longer)
 
 
-RESNET = Design("ResNet-18", "cifar10", resnet18, 64, 0.6, Schedule(400, 128, 2e-3))
-VGG = Design("VGG16", "cifar10", vgg16, 64, 0.6, Schedule(224, 64, 1e-3))
-LENET = Design("LeNet", "mnist", lenet, 16, 0.995, Schedule(1600, 64, 4e-3))
+RESNET = Architecture("ResNet-18", "cifar10", resnet18, 64, 0.6, Schedule(400, 128, 2e-3))
+VGG = Architecture("VGG16", "cifar10", vgg16, 64, 0.6, Schedule(224, 64, 1e-3))
+LENET = Architecture("LeNet", "mnist", lenet, 16, 0.995, Schedule(1600, 64, 4e-3))
 
 
 def trained(
-    design: Design, data: ImageSet, cache: Path, device: torch.device, seed: int, show: bool | None
+    architecture: Architecture,
+    data: ImageSet,
+    cache: Path,
+    device: torch.device,
+    seed: int,
+    show: bool | None,
 ) -> Pretrained:
-    """From `cache` if this design was trained on these images before."""
-    schedule = replace(design.schedule, seed=seed)
-    key = derived_seed(design.width, design.accuracy, schedule, data.digest())
-    file = cache / f"{design.build.__name__}-{key:08x}.safetensors"
+    """From `cache` if this architecture was trained on these images before."""
+    schedule = replace(architecture.schedule, seed=seed)
+    key = derived_seed(architecture.width, architecture.accuracy, schedule, data.digest())
+    file = cache / f"{architecture.build.__name__}-{key:08x}.safetensors"
     with own_random_numbers(seed, device):
-        model = Pretrained(design.build(design.width), STATISTICS[design.data]).to(device)
+        model = Pretrained(
+            architecture.build(architecture.width), STATISTICS[architecture.data]
+        ).to(device)
         if not file.exists():
-            with progress_bar(f"Training {design.title}", schedule.steps, show) as advance:
-                train_until(model, data, design.accuracy, schedule, advance)
+            with progress_bar(f"Training {architecture.title}", schedule.steps, show) as advance:
+                train_until(model, data, architecture.accuracy, schedule, advance)
             write_tensors(file, model.state_dict())
     model.load_state_dict(read_tensors(file)[0])
     return model.eval()
