@@ -1,10 +1,10 @@
 """Runs one attack over a stream of inputs, a chunk at a time."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from copy import copy
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ from yoao.core.errors import InputError
 from yoao.core.heap import reusing_freed_memory
 from yoao.core.normalization import better_normalization
 from yoao.core.oracle import Cost, Oracle
+from yoao.core.outcome import Outcome
 from yoao.core.problem import Problem
 from yoao.core.quirks import allow_for_quirks
 from yoao.core.result import Result
@@ -40,28 +41,8 @@ from yoao.data.resampling import ThroughLoader
 from yoao.data.stream import chunks, count_inputs
 from yoao.models.detectors import is_detector
 from yoao.store.cache import open_cache
-from yoao.store.results import rows_of
 
 SET_UP_ROWS = 8
-
-
-@dataclass
-class Outcome:
-    """One chunk's results."""
-
-    samples: Samples
-    result: Result
-    diagnostics: Diagnostics
-    columns: dict[str, list[Any]] = field(default_factory=dict)  # more of results.csv
-    saved: Result | None = None  # the examples to save, where they are not `result`'s
-    as_png: list[bool] | None = None  # which of those are 8-bit, if only some are
-    saves: tuple[str, ...] = ("fooled",)  # the statuses whose images are saved
-    details: Any = None  # more to keep until the run is finished; it must fit in JSON
-
-    def rows(self, ids: Sequence[str], class_names: Sequence[str]) -> list[dict[str, str]]:
-        result, samples = self.saved or self.result, self.samples
-        labelled = samples.labels is not None
-        return list(rows_of(result, samples.inputs, ids, class_names, labelled, self.columns))
 
 
 class Runner:

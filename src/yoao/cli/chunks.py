@@ -3,21 +3,22 @@
 import heapq
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from yoao.attacks.runner import Outcome, Runner
+from yoao.attacks.runner import Runner
 from yoao.cli.job import Job
 from yoao.core.diagnostics import Diagnostics
+from yoao.core.outcome import Outcome
 from yoao.core.progress import progress_bar
+from yoao.core.records import Record
 from yoao.report.summary import summarize
-from yoao.store.results import ImageWriter
+from yoao.store.results import ImageWriter, as_text, parsed, read_records
 from yoao.store.run_folder import RunFolder
 
 ORIGINALS_KEPT = 12  # for the report's pictures
-Row = Mapping[str, str]
 Figures = Callable[
     [Diagnostics, dict[str, Any]], dict[str, Any]
 ]  # a command's own, for the summary
@@ -30,7 +31,8 @@ class ChunkRun:
     folder: RunFolder
 
     def __post_init__(self) -> None:
-        self.images = ImageWriter(self.folder, self.job.data)
+        data = self.job.data
+        self.images = ImageWriter(self.folder, data.ids, data.bounds, data.levels)
         self.png = bool(self.runner.settings.levels)
 
     def complete(
@@ -98,15 +100,19 @@ class ChunkRun:
 
     def _store(self, outcome: Outcome) -> None:
         start, examples = outcome.samples.start, (outcome.saved or outcome.result).adversarial
-        rows = outcome.rows(self.job.data.ids[outcome.samples.places], self.job.names)
+        rows = outcome.records(self.job.data.ids[outcome.samples.places], self.job.names)
         for place, row in enumerate(rows):
-            if row["status"] in outcome.saves:
+            if row.status in outcome.saves:
                 png = outcome.as_png[place] if outcome.as_png else self.png
-                row["image"] = self.images.save("images", start + place, row, examples[place], png)
+                row.image = self.images.save("images", start + place, row, examples[place], png)
         before, self._clock = self._clock, time.perf_counter()
         seconds = (self._clock - before) / self.job.group.size
         # After its images, so that a row never names a missing file.
-        piece = {"rows": rows, "findings": asdict(outcome.diagnostics), "seconds": seconds}
+        piece = {
+            "rows": [*map(as_text, rows)],
+            "findings": asdict(outcome.diagnostics),
+            "seconds": seconds,
+        }
         self.folder.store_piece(start, piece | {"details": outcome.details})
 
     def _assemble(self, figures: Figures) -> None:
@@ -116,20 +122,22 @@ class ChunkRun:
             piece = folder.piece(start)
             parts.append(Diagnostics(**piece["findings"]))
             seconds += piece["seconds"]
-            fooled = [(p, row) for p, row in enumerate(piece["rows"], start) if row["image"]]
+            fooled = [
+                (p, row) for p, row in enumerate(map(parsed, piece["rows"]), start) if row.image
+            ]
             # An evaluation shows its weakest inputs, and an attack its first ones.
-            ranked = [(float(row.get("closest", 0)), place) for place, row in fooled]
+            ranked = [(getattr(row, "closest", 0), place) for place, row in fooled]
             nearest = heapq.nsmallest(ORIGINALS_KEPT, nearest + ranked)
         (folder.path / "images").mkdir(exist_ok=True)
-        folder.write_table("results.csv", self._rows({place for _, place in nearest}))
+        folder.write_table("results.csv", map(as_text, self._rows({place for _, place in nearest})))
         diagnostics = Diagnostics.joined(parts)
-        summary = summarize(folder.rows(), self.job.data.labels is not None, seconds)
+        summary = summarize(read_records(folder), self.job.data.labels is not None, seconds)
         folder.finish(summary | {"notes": diagnostics.warnings()} | figures(diagnostics, summary))
 
-    def _rows(self, shown: set[int]) -> Iterator[Row]:
+    def _rows(self, shown: set[int]) -> Iterator[Record]:
         for start in self.starts:
-            for place, row in enumerate(self.folder.piece(start)["rows"], start):
+            for place, row in enumerate(map(parsed, self.folder.piece(start)["rows"]), start):
                 if place in shown:
-                    image, png = self.job.data.read([place]).inputs[0], row["image"].endswith("png")
-                    row["original"] = self.images.save("originals", place, row, image, png)
+                    image, png = self.job.data.read([place]).inputs[0], row.image.endswith("png")
+                    row.original = self.images.save("originals", place, row, image, png)
                 yield row

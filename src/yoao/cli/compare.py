@@ -31,6 +31,7 @@ from yoao.report.comparison import (
 )
 from yoao.report.page import write_attack_report
 from yoao.store.images import save_image
+from yoao.store.results import read_records
 from yoao.store.run_folder import RunFolder
 
 RECHECK_BATCH = 32
@@ -85,7 +86,9 @@ def assemble(job: Job, runners: list[Runner], judges: dict[str, Classifier]) -> 
             folder = job.folder.of_method(runner.settings.name)
             write_attack_report(folder)
             yield from (rows := list(rechecked(job, folder, judges, runner.settings)))
-            table.append(figures(runner.settings.name, folder, rows))
+            verdicts = {j: [None if r[j] == "" else bool(r[j]) for r in rows] for j in judges}
+            own = folder.summary(), folder.manifest()["settings"], read_records(folder)
+            table.append(figures(runner.settings.name, *own, verdicts))
             notes.update(dict.fromkeys(folder.summary()["notes"]))
 
     job.folder.write_table("results.csv", all_rows())

@@ -14,10 +14,11 @@ from yoao.cli.scene_job import SceneJob
 from yoao.cli.terminal import figure_table, show
 from yoao.core.diagnostics import Diagnostics
 from yoao.core.errors import InputError
+from yoao.core.outcome import boxes_of
+from yoao.core.records import Box
 from yoao.data.folders import find_images
 from yoao.detection.aim import Aim
-from yoao.detection.precision import require_extra
-from yoao.detection.result import figures_of
+from yoao.detection.precision import figures_of, require_extra
 from yoao.detection.runner import DetectionRunner, Mask, detection_settings
 from yoao.report.detection import (
     detection_circumstances,
@@ -25,7 +26,7 @@ from yoao.report.detection import (
     write_detection_report,
 )
 from yoao.report.summary import STATUSES
-from yoao.store.results import stem
+from yoao.store.results import as_text, columns_of, read_records, stem
 from yoao.store.run_folder import RunFolder
 
 
@@ -92,29 +93,15 @@ def detect_into(
         return (folder.piece(start)["details"] for start in run.starts)
 
     def figures(diagnostics: Diagnostics, summary: dict[str, Any]) -> dict[str, Any]:
-        folder.write_table("detections.csv", detection_rows(job, details()), DETECTION_COLUMNS)
-        found = figures_of(details(), folder.rows(), job.annotations, aim.threshold)
+        pairs = zip(job.data.ids, details(), strict=True)
+        boxes = (box for name, pair in pairs for box in boxes_of(name, pair, job.names))
+        folder.write_table("detections.csv", map(as_text, boxes), columns_of(Box))
+        found = figures_of(details(), read_records(folder), job.annotations, aim.threshold)
         return found | {"no_objects": summary["count"] - sum(summary[key] for key in STATUSES)}
 
     run.complete(manifest, overwrite, figures)
     if job.group.leads:
         write_detection_report(folder)
-
-
-DETECTION_COLUMNS = "id", "stage", "label", "label_name", "score", "left", "top", "right", "bottom"
-
-
-def detection_rows(job: SceneJob, details: Iterator[Any]) -> Iterator[dict[str, str]]:
-    for name, pair in zip(job.data.ids, details, strict=True):
-        for stage, found in zip(("clean", "attacked"), pair or (), strict=False):
-            for box, label, score in zip(
-                found["boxes"], found["labels"], found["scores"], strict=True
-            ):
-                title = job.names[label] if label < len(job.names) else ""
-                numbers = (f"{value:.7g}" for value in (score, *box))
-                yield dict(
-                    zip(DETECTION_COLUMNS, (name, stage, str(label), title, *numbers), strict=True)
-                )
 
 
 def print_detection(run: RunFolder, whole: RunFolder) -> None:

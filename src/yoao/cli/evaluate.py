@@ -15,6 +15,7 @@ from yoao.evaluation.evaluator import Evaluator
 from yoao.evaluation.verdict import judge, standing
 from yoao.report.evaluation import evaluation_headline, write_evaluation_report
 from yoao.report.summary import circumstances
+from yoao.store.results import read_records
 from yoao.store.run_folder import RunFolder
 
 
@@ -65,7 +66,7 @@ def evaluate_into(folder: RunFolder, job: Job, plan: EvaluationConfig, overwrite
 
     def figures(diagnostics: Diagnostics, summary: dict[str, Any]) -> dict[str, Any]:
         return {
-            **judge(folder.rows(), diagnostics, plan),
+            **judge(read_records(folder), diagnostics, plan),
             "notes": diagnostics.notes + diagnostics.of_inputs(),
             "findings": asdict(diagnostics),
             "thresholds": thresholds,

@@ -8,6 +8,29 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 NAMES_SHOWN = 10
+COUNTS = (
+    "inputs", "labelled", "right", "right with -1", "right with 1", "is target", "not finite",
+    "bad gradient", "ranked by distance",
+)  # fmt: skip
+CHECKS = (
+    "normalization", "units", "invalid", "randomised", "coupled", "probabilities", "bypassed",
+    "inexact", "no gradient", "active", "misleading", "unstable", "masked", "transfer", "unbounded",
+    "plateau", "late", "untied", "outdated",
+)  # fmt: skip
+METERS = "broke", "forwards", "backwards", "seconds", "right in draw"  # of any stage, or draw
+# Accuracy is near chance within two standard errors of it, given at least this many inputs.
+FEWEST_LABELLED = 8
+# Among more than 20 classes, under a fifth is suspect too. Over 60% never is.
+MANY_CLASSES, SUSPECT_ACCURACY, SOUND_ACCURACY = 20, 0.2, 0.6
+
+
+def known(key: str) -> str:
+    """A count's name, METER/STAGE, or tried/CHECK or failed/CHECK with an optional @BUDGET."""
+    kind, _, name = key.partition("/")
+    of_check = kind in ("tried", "failed") and name.partition("@")[0] in CHECKS
+    if not (key in COUNTS or of_check or (name and kind in METERS)):
+        raise KeyError(key)
+    return key
 
 
 @dataclass
@@ -36,10 +59,10 @@ class Diagnostics:
         return whole
 
     def __getitem__(self, name: str) -> int:
-        return int(self.counts.get(name, 0))
+        return int(self.counts.get(known(name), 0))
 
     def add(self, name: str, amount: float) -> None:
-        self.counts[name] = self.counts.get(name, 0) + amount
+        self.counts[known(name)] = self.counts.get(name, 0) + amount
 
     def record(self, check: str, rows: Tensor, failed: Tensor) -> None:
         """Notes that a check tried the chunk's `rows`, and on which of them it failed."""
@@ -57,13 +80,12 @@ class Diagnostics:
 
     @property
     def near_chance(self) -> bool:
-        """No better than guessing, or under a fifth where there are many classes."""
-        if (count := self["labelled"]) < 8:
+        if (count := self["labelled"]) < FEWEST_LABELLED:
             return False
         chance = 1 / self.classes
         error = math.sqrt(chance * (1 - chance) / count)
-        floor = 0.2 if self.classes > 20 else 0
-        return self["right"] / count <= min(max(chance + 2 * error, floor), 0.6)
+        floor = SUSPECT_ACCURACY if self.classes > MANY_CLASSES else 0
+        return self["right"] / count <= min(max(chance + 2 * error, floor), SOUND_ACCURACY)
 
     def chance_warning(self) -> str:
         cause = (

@@ -1,17 +1,8 @@
 """What a call's result and a run's report must work out and word alike."""
 
-from collections.abc import Mapping
-
 
 def share(part: float, whole: int) -> float | None:
     return part / whole if whole else None
-
-
-def holds_at(row: Mapping[str, str], eps: float) -> bool:
-    """Whether an evaluation's input is right, and was not broken within the budget `eps`."""
-    if row["status"] == "fooled":
-        return float(row["budget"]) > eps
-    return row["status"] == "not_fooled"
 
 
 def budget_text(eps: float) -> str:

@@ -2,7 +2,7 @@
 
 import contextlib
 import io
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from importlib.util import find_spec
 from typing import Any
 
@@ -10,8 +10,9 @@ import torch
 
 from yoao.core.errors import InputError
 from yoao.core.objects import Objects
+from yoao.core.records import OBJECT_COUNTS, Record
 from yoao.core.rows import where
-from yoao.data.coco import Annotation
+from yoao.data.coco import Annotation, Annotations
 
 
 def require_extra() -> None:
@@ -67,3 +68,26 @@ def entries_of(image: int, annotation: Annotation) -> list[dict[str, Any]]:
         }
         for (left, top, right, bottom), label, score, crowd in zip(*columns, strict=True)
     ]  # fmt: skip
+
+
+def figures_of(
+    details: Iterable[Any], records: Iterable[Record], annotations: Annotations | None,
+    threshold: float,
+) -> dict[str, Any]:  # fmt: skip
+    """From each image's detections and counts. An invalid image has none, and is left out."""
+    pairs = {
+        place: [Objects.of(found, "") for found in pair]
+        for place, pair in enumerate(details)
+        if pair
+    }
+    truth = [
+        annotations.images[place] if annotations else as_annotation(clean, threshold)
+        for place, (clean, _) in pairs.items()
+    ]
+    figures: dict[str, Any] = dict.fromkeys(OBJECT_COUNTS, 0)
+    for record in records:
+        figures = {name: total + (getattr(record, name) or 0) for name, total in figures.items()}
+    for side, stage in enumerate(("clean", "attacked")):
+        precisions = mean_average_precision(truth, [pair[side] for pair in pairs.values()])
+        figures[f"map_{stage}"], figures[f"map50_{stage}"] = precisions
+    return figures

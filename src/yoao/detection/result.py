@@ -1,6 +1,6 @@
 """What an attack on a detector found."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from yoao.core.objects import Objects
+from yoao.core.outcome import Outcome
 from yoao.data.coco import Annotations
-from yoao.detection.precision import as_annotation, mean_average_precision
-from yoao.detection.runner import COUNTS, SceneOutcome
+from yoao.detection.precision import figures_of
 
 
 @dataclass(frozen=True, repr=False)
@@ -44,38 +44,16 @@ class Detection:
 
     @classmethod
     def of(
-        cls, outcomes: Sequence[SceneOutcome], annotations: Annotations | None, threshold: float
+        cls, outcomes: Sequence[Outcome], annotations: Annotations | None, threshold: float
     ) -> "Detection":
         results, details = [o.result for o in outcomes], [o.details for o in outcomes]
         nothing: Any = [{"boxes": [], "labels": [], "scores": []}] * 2
         before, after = ([vars(Objects.of((d or nothing)[i], "")) for d in details] for i in (0, 1))
         names = "success", "distance", "steps", "forwards", "backwards"
-        fields = figures_of(details, [o.cells for o in outcomes], annotations, threshold)
+        records = [record for o in outcomes for record in o.records([""], ())]
+        fields = figures_of(details, records, annotations, threshold)
         fields |= {name: torch.cat([getattr(r, name) for r in results]) for name in names}
         return cls(
             adversarial=[result.adversarial[0] for result in results],
-            status=[outcome.status for outcome in outcomes], before=before, after=after, **fields,
+            status=[record.status for record in records], before=before, after=after, **fields,
         )  # fmt: skip
-
-
-def figures_of(
-    details: Iterable[Any], rows: Iterable[Mapping[str, Any]], annotations: Annotations | None,
-    threshold: float,
-) -> dict[str, Any]:  # fmt: skip
-    """From each image's detections and counts. An invalid image has none, and is left out."""
-    pairs = {
-        place: [Objects.of(found, "") for found in pair]
-        for place, pair in enumerate(details)
-        if pair
-    }
-    truth = [
-        annotations.images[place] if annotations else as_annotation(clean, threshold)
-        for place, (clean, _) in pairs.items()
-    ]
-    figures: dict[str, Any] = dict.fromkeys(COUNTS, 0)
-    for row in rows:
-        figures = {name: total + int(row.get(name) or 0) for name, total in figures.items()}
-    for side, stage in enumerate(("clean", "attacked")):
-        precisions = mean_average_precision(truth, [pair[side] for pair in pairs.values()])
-        figures[f"map_{stage}"], figures[f"map50_{stage}"] = precisions
-    return figures

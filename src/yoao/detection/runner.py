@@ -1,8 +1,8 @@
 """Runs an attack on a detector, an image at a time."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,11 +11,13 @@ from torch import Tensor, nn
 from yoao.attacks.build import chunk_mask
 from yoao.attacks.config import AttackConfig
 from yoao.attacks.custom import AttackFunction
-from yoao.attacks.runner import Outcome, Runner
+from yoao.attacks.runner import Runner
 from yoao.core.errors import InputError
 from yoao.core.objects import Objects, overlaps
 from yoao.core.oracle import Oracle
+from yoao.core.outcome import Outcome
 from yoao.core.problem import Problem
+from yoao.core.records import SceneRecord
 from yoao.core.rows import where
 from yoao.core.samples import Samples
 from yoao.core.threat import Threat
@@ -41,36 +43,6 @@ def detection_settings(
     return settings
 
 
-@dataclass
-class SceneOutcome(Outcome):
-    """`details` has the detections, clean and attacked, as lists; None if the image is invalid."""
-
-    saves: tuple[str, ...] = ("fooled", "not_fooled")  # All count towards the precision.
-    cells: dict[str, Any] = field(default_factory=dict)
-
-    @property
-    def status(self) -> str:
-        return self.result.status[0].replace("already_wrong", "no_objects")
-
-    def rows(self, ids: Sequence[str], class_names: Sequence[str]) -> list[dict[str, str]]:
-        (row,) = super().rows(ids, ())
-        label, predicted = self.cells.get("label"), self.cells.get("predicted")
-        before, after = (
-            class_names[index] if index is not None and index < len(class_names) else None
-            for index in (label, predicted)
-        )
-        own = {
-            "status": self.status, "label": label, "clean_class": label, "predicted": predicted,
-            "label_name": before, "clean_name": before, "predicted_name": after,
-            **{column: self.cells.get(column) for column in (*SCORES, *COUNTS)},
-        }  # fmt: skip
-        return [row | {column: "" if cell is None else str(cell) for column, cell in own.items()}]
-
-
-SCORES = "clean_confidence", "confidence"
-COUNTS = "objects", "objects_left", "clean_detections", "detections"
-
-
 class DetectionRunner(Runner):
     def __init__(
         self, detector: Any, data: ImageSet, annotations: Annotations | None,
@@ -89,18 +61,24 @@ class DetectionRunner(Runner):
         if self.classifier.dtype is None:  # Without weights to go by, the images stay put.
             self.classifier.device = data.pixels([0]).device
 
-    def solve(self, samples: Samples) -> SceneOutcome:
+    def solve(self, samples: Samples) -> Outcome:
         self.scene.begin(samples.start)
         outcome = super().solve(samples)
-        done = SceneOutcome(samples, outcome.result, outcome.diagnostics)
-        if done.status != "invalid":
+        status = outcome.result.status[0].replace("already_wrong", "no_objects")
+        cells: dict[str, Any] = dict.fromkeys(
+            ("label", "predicted", "clean_confidence", "confidence")
+        )
+        if status != "invalid":
             assert self.scene.goal
             before, after = map(
-                self.scene.detections, (samples.inputs[0], done.result.adversarial[0])
+                self.scene.detections, (samples.inputs[0], outcome.result.adversarial[0])
             )
-            done.details = [before.as_lists(), after.as_lists()]
-            done.cells = compared(self.scene.goal, after.to(self.classifier.device))
-        return done
+            outcome.details = [before.as_lists(), after.as_lists()]
+            cells |= compared(self.scene.goal, after.to(self.classifier.device))
+        cells |= {"status": status, "clean_class": cells["label"]}
+        columns = {name: [cell] for name, cell in cells.items()}
+        # All attacked images count towards the precision, so all are saved.
+        return replace(outcome, columns=columns, kind=SceneRecord, saves=("fooled", "not_fooled"))
 
     def build_problem(self, samples: Samples) -> Problem:
         chunk = super().build_problem(replace(samples, labels=torch.zeros(1, dtype=torch.long)))
@@ -146,8 +124,8 @@ def compared(goal: SceneGoal, after: Objects) -> dict[str, Any]:
     }
     if len(goal.chosen):
         first = goal.chosen[goal.chosen.scores.argmax()[None]]
-        cells |= {"label": int(first.labels), "clean_confidence": f"{float(first.scores):.4f}"}
+        cells |= {"label": int(first.labels), "clean_confidence": float(first.scores)}
         if len(after) and (overlap := overlaps(first.boxes, after.boxes)[0]).max() > NEAR:
             heir = after[overlap.argmax()]
-            cells |= {"predicted": int(heir.labels), "confidence": f"{float(heir.scores):.4f}"}
+            cells |= {"predicted": int(heir.labels), "confidence": float(heir.scores)}
     return cells

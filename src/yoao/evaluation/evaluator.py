@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 
 from yoao.attacks.build import make_threat
-from yoao.attacks.runner import SET_UP_ROWS, Outcome, Runner, attackable
+from yoao.attacks.runner import SET_UP_ROWS, Runner, attackable
 from yoao.attacks.tight import tight
 from yoao.core.classifier import Model
 from yoao.core.diagnostics import Diagnostics
 from yoao.core.errors import InputError
 from yoao.core.oracle import Oracle
+from yoao.core.outcome import Outcome
 from yoao.core.problem import Problem
+from yoao.core.records import EvaluationRecord
 from yoao.core.result import Result
 from yoao.core.rows import where
 from yoao.core.samples import Samples
@@ -111,15 +113,17 @@ class Evaluator(Runner):
         unchanged, result = saved is result, self.as_the_model_says(chunk, result)
         saved = result if unchanged else self.as_the_model_says(chunk, saved)
 
-        stages, budgets, files = ([""] * len(chunk) for _ in range(3))
+        stages = [""] * len(chunk)
+        budgets: list[float | None] = [None] * len(chunk)
+        files: list[bool | None] = [None] * len(chunk)
         for row, stage, eps in zip(
             attacked.tolist(), breaks.stage, breaks.budget.tolist(), strict=True
         ):
             if eps < math.inf:
-                stages[row], budgets[row] = stage, repr(eps) if self.plan.budgets else ""
-                files[row] = "" if holds is None else str(int(holds[row]))
+                stages[row], budgets[row] = stage, eps if self.plan.budgets else None
+                files[row] = None if holds is None else bool(holds[row])
         columns: dict[str, list[Any]] = {
-            "closest": [f"{distance:.7g}" for distance in result.distance.tolist()],
+            "closest": result.distance.tolist(),
             "budget": budgets,
             "stage": stages,
             "eight_bit": files,
@@ -128,9 +132,8 @@ class Evaluator(Runner):
         plain.counts["bad gradient"] = 0  # A check tells of those.
         diagnostics = Diagnostics.joined([*[self.of_model] * (not samples.start), found, plain])
         as_png = holds.tolist() if holds is not None and self.plan.budgets else None
-        return Outcome(
-            samples, result, diagnostics, columns, saved.to(samples.inputs.device), as_png
-        )
+        saved = saved.to(samples.inputs.device)
+        return Outcome(samples, result, diagnostics, columns, saved, as_png, kind=EvaluationRecord)
 
     def _verified(
         self, chunk: Problem, attacked: Tensor, breaks: Breaks, found: Diagnostics

@@ -1,4 +1,4 @@
-"""An evaluation's figures, from its rows and diagnostics alone."""
+"""An evaluation's figures, from its records and diagnostics alone."""
 
 import math
 from collections import Counter
@@ -11,7 +11,8 @@ from torch import Tensor
 from yoao.core import intervals
 from yoao.core.diagnostics import Diagnostics
 from yoao.core.errors import InputError
-from yoao.core.figures import budget_text, holds_at
+from yoao.core.figures import budget_text
+from yoao.core.records import EvaluationRecord
 from yoao.core.result import Result
 from yoao.evaluation.checks import (
     Check,
@@ -22,22 +23,22 @@ from yoao.evaluation.checks import (
 )
 from yoao.evaluation.config import EvaluationConfig
 
-Row = Mapping[str, str]
 
-
-def judge(rows: Iterable[Row], diagnostics: Diagnostics, plan: EvaluationConfig) -> dict[str, Any]:
+def judge(
+    records: Iterable[EvaluationRecord], diagnostics: Diagnostics, plan: EvaluationConfig
+) -> dict[str, Any]:
     """What summary.json says of an evaluation. Without labels, "accuracy" is self-agreement."""
     ids, closest, gated = [], [], plan.fail_under is not None
-    holding, files, answers = dict.fromkeys(plan.budgets, 0), Counter[str](), Counter[Any]()
-    for row in rows:
-        ids.append(row["id"])
+    holding, files, answers = dict.fromkeys(plan.budgets, 0), Counter[Any](), Counter[Any]()
+    for record in records:
+        ids.append(record.id)
         for eps in plan.budgets:
-            holding[eps] += holds_at(row, eps)
-        files[row["eight_bit"]] += 1
-        if row["clean_class"] and diagnostics["labelled"]:
-            answers[row["label"], row["clean_class"]] += 1
-        if row["status"] in ("fooled", "not_fooled"):
-            closest.append(float(row["closest"]))
+            holding[eps] += record.holds_at(eps)
+        files[record.eight_bit] += 1
+        if record.clean_class is not None and diagnostics["labelled"]:
+            answers[record.label, record.clean_class] += 1
+        if record.attacked:
+            closest.append(record.closest)
     clean, *clean_interval = intervals.of_share(len(closest), len(ids))
     table = [
         dict(zip(("eps", "robust_accuracy", "low", "high"), (eps, *estimate), strict=True))
@@ -72,7 +73,7 @@ def judge(rows: Iterable[Row], diagnostics: Diagnostics, plan: EvaluationConfig)
         "budgets": table,
         # A search within a budget stops at the first example, however far that is.
         "median_distance": None if table else intervals.of_median(closest)[0],
-        "eight_bit": files["1"] if files["1"] or files["0"] else None,
+        "eight_bit": files[True] if files[True] or files[False] else None,
         "checks": [asdict(check) for check in checks],
         "stages": stages(diagnostics),
     }

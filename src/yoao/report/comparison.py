@@ -1,13 +1,14 @@
 """The table, plot and page of `yoao compare`."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from matplotlib.ticker import LogLocator
 
 from yoao.core import intervals
 from yoao.core.figures import budget_text
+from yoao.core.records import Record
 from yoao.report.page import caption, data_url, difference_picture, embedded, render
 from yoao.report.plots import as_png, new_figure
 from yoao.report.summary import circumstances
@@ -15,21 +16,20 @@ from yoao.store.images import shown
 from yoao.store.run_folder import RunFolder
 
 
-def figures(name: str, folder: RunFolder, rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """One method's line of compare.csv."""
-    summary, settings = folder.summary(), folder.manifest()["settings"]
-    attacked = [row for row in rows if row["status"] in ("fooled", "not_fooled")]
-
-    def share(column: str) -> intervals.Interval:
-        verdicts = [row[column] for row in rows if row[column] != ""]
-        return intervals.of_share(sum(verdicts), len(verdicts))
-
+def figures(
+    name: str, summary: Mapping[str, Any], settings: Mapping[str, Any], records: Iterable[Record],
+    verdicts: Mapping[str, Sequence[bool | None]],
+) -> dict[str, Any]:  # fmt: skip
+    """One line of compare.csv. `verdicts` has each judge's, with None where it does not count."""
+    attacked = [record for record in records if record.attacked]
     estimates = {
         "success_rate": intervals.of_share(summary["fooled"], len(attacked)),
-        "saved_rate": share("saved"),
-        **({"transfer_rate": share("transfer")} if "transfer" in rows[0] else {}),
-        "mean_l2": intervals.of_mean([float(row["l2"]) for row in attacked if row["l2"]]),
-        "median_distance": intervals.of_median([float(row["distance"]) for row in attacked]),
+        **{
+            f"{judge}_rate": intervals.of_share(own.count(True), len(own) - own.count(None))
+            for judge, own in verdicts.items()
+        },
+        "mean_l2": intervals.of_mean([record.l2 for record in attacked if record.l2 is not None]),
+        "median_distance": intervals.of_median([record.distance for record in attacked]),
     }
     line = {"method": name, "norm": settings["norm"], "eps": settings["eps"]}
     for key, interval in estimates.items():

@@ -8,11 +8,12 @@ from typing import Any
 
 from yoao.core import intervals
 from yoao.core.errors import InputError
-from yoao.core.figures import budget_text, holds_at
+from yoao.core.figures import budget_text
 from yoao.report.page import data_url, fill
 from yoao.report.plots import Curve, plot_curves
 from yoao.report.summary import model_title
 from yoao.store.identity import changed_values
+from yoao.store.results import read_records
 from yoao.store.run_folder import RunFolder
 
 
@@ -79,13 +80,15 @@ def paired(a: tuple[int, RunFolder], b: tuple[int, RunFolder], eps: float | None
     if eps is None and one.summary().get("budgets"):
         return f"{title}: undecided, since the runs share no budget."
 
-    def strength(row: dict[str, str]) -> float:
+    def strength(row: Any) -> float:
         if eps is not None:
-            return holds_at(row, eps)
-        return 0 if row["status"] == "invalid" else float(row["distance"])
+            return row.holds_at(eps)
+        return 0 if row.status == "invalid" else row.distance
 
     wins = losses = count = 0
-    for ours, theirs in zip(map(strength, one.rows()), map(strength, other.rows()), strict=True):
+    for ours, theirs in zip(
+        map(strength, read_records(one)), map(strength, read_records(other)), strict=True
+    ):
         wins, losses, count = wins + (ours > theirs), losses + (ours < theirs), count + 1
     decided = abs(wins - losses) - 1 > intervals.Z * math.sqrt(wins + losses)
     outcome = f"run {first if wins > losses else second} is more robust" if decided else "undecided"

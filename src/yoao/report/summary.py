@@ -7,22 +7,23 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from yoao.core.figures import budget_text, share
+from yoao.core.records import Record
 
 STATUSES = "fooled", "not_fooled", "already_wrong", "invalid"
 
 
-def summarize(rows: Iterable[Mapping[str, str]], labelled: bool, seconds: float) -> dict[str, Any]:
+def summarize(records: Iterable[Record], labelled: bool, seconds: float) -> dict[str, Any]:
     """A figure that does not exist, or is infinite, is None."""
     counts: Counter[str] = Counter()
     totals = dict.fromkeys(("steps", "forwards", "backwards"), 0)
     distances, l2, right = [], 0.0, 0
-    for row in rows:
-        counts[row["status"]] += 1
-        right += bool(row["clean_class"]) and row["clean_class"] == row["label"]
-        if row["status"] in ("fooled", "not_fooled"):
-            distances.append(float(row["distance"]))
-            l2 += float(row["l2"] or 0)
-            totals = {cost: total + int(row[cost]) for cost, total in totals.items()}
+    for record in records:
+        counts[record.status] += 1
+        right += record.clean_class is not None and record.clean_class == record.label
+        if record.attacked:
+            distances.append(record.distance)
+            l2 += record.l2 or 0
+            totals = {cost: total + getattr(record, cost) for cost, total in totals.items()}
     count, attacked = counts.total(), len(distances)
     median = statistics.median(distances) if distances else math.inf
     return {

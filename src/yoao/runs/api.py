@@ -12,11 +12,12 @@ from torch import Tensor, nn
 
 from yoao.attacks.config import AttackConfig, Levels
 from yoao.attacks.custom import AttackFunction
-from yoao.attacks.runner import Outcome, Runner
+from yoao.attacks.runner import Runner
 from yoao.core.classifier import Model, Normalize
 from yoao.core.diagnostics import Diagnostics
 from yoao.core.errors import AttackWarning, InputError
 from yoao.core.figures import share
+from yoao.core.outcome import Outcome
 from yoao.core.progress import progress_bar
 from yoao.core.result import Result
 from yoao.core.seeds import own_random_numbers
@@ -152,7 +153,7 @@ def evaluate(
         bounds=bounds, normalize=normalize, mask=mask, precision=precision, batch_size=batch_size,
         seed=seed,
     )  # fmt: skip
-    rows: list[dict[str, str]] = []
+    records: list[Any] = []
     results: list[Result] = []
     broken: list[Tensor] = []
 
@@ -160,14 +161,14 @@ def evaluate(
         results.append(outcome.result)
         broken.append(outcome.samples.inputs[outcome.result.success])
         places = range(outcome.samples.start, outcome.samples.places.stop)
-        rows.extend(outcome.rows([str(place) for place in places], ()))
+        records.extend(outcome.records([str(place) for place in places], ()))
 
     images = in_models_order(images, model, normalize)
     diagnostics = watched(Evaluator(model, images, labels, plan), progress, keep)
     result = Result.joined(results)
     nearest = cache(partial(nearest_distances, model, plan, result, torch.cat(broken)))
     report = Evaluation.of(
-        judge(rows, diagnostics, plan), result, nearest if plan.budgets else None
+        judge(records, diagnostics, plan), result, nearest if plan.budgets else None
     )
     doubts = [f"{check.name}: {check.message}" for check in standing(report.checks, plan.accept)]
     # The checks tell of the rest.

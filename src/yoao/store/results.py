@@ -1,67 +1,75 @@
-"""Results as rows of results.csv, and as image files."""
+"""Records as the rows of a table, and examples as files. Only here do they become text."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import PurePosixPath
-from typing import Any
+from typing import Any, TypeVar, get_args, get_type_hints
 
 from torch import Tensor
 
-from yoao.core.result import Result
-from yoao.data.imageset import ImageSet
+from yoao.core.records import Box, EvaluationRecord, Record, SceneRecord
 from yoao.store.images import save_image
 from yoao.store.run_folder import RunFolder
 
+R = TypeVar("R", bound=Record | Box)
+# Seven digits are what single precision holds. A budget is kept whole, to be compared with again.
+USUAL_FORMAT, FORMATS = ".7g", {"clean_confidence": ".4f", "confidence": ".4f", "budget": ""}
+_COLUMNS: dict[type, dict[str, tuple[type, bool]]] = {}
 
-def rows_of(
-    result: Result,
-    inputs: Tensor,
-    ids: Sequence[str],
-    class_names: Sequence[str],
-    labelled: bool,
-    columns: Mapping[str, Sequence[Any]],
-) -> Iterator[dict[str, str]]:
-    def class_name(index: int) -> str:
-        return class_names[index] if 0 <= index < len(class_names) else ""
 
-    fields = {
-        name: values if isinstance(values, list) else values.tolist()
-        for name, values in vars(result).items()
-        if name != "adversarial" and isinstance(values, list | Tensor)
-    }
-    fields["l2"] = (result.adversarial - inputs).flatten(1).norm(dim=1).tolist()
-    for place, name in enumerate(ids):
-        found = {field: values[place] for field, values in fields.items()}
-        readable = found["clean_class"] >= 0
-        row = {
-            "id": name,
-            "label": found["label"] if labelled or readable else "",
-            "clean_class": found["clean_class"] if readable else "",
-            "predicted": found["predicted"] if readable else "",
-            "status": found["status"],
-            "distance": f"{found['distance']:.7g}",
-            "image": "",
-            "l2": f"{found['l2']:.7g}" if found["success"] else "",
-            "clean_name": class_name(found["clean_class"]),
-            "predicted_name": class_name(found["predicted"]),
-            "clean_confidence": f"{found['clean_confidence']:.4f}" if readable else "",
-            "confidence": f"{found['confidence']:.4f}" if readable else "",
-            **{cost: found[cost] for cost in ("steps", "forwards", "backwards")},
-            "original": "",
-            "label_name": class_name(found["label"]) if labelled or readable else "",
-            **{column: values[place] for column, values in columns.items()},
-        }
-        yield {column: str(cell) for column, cell in row.items()}
+def columns_of(kind: type) -> dict[str, tuple[type, bool]]:
+    """Each column's type, and whether it may be None."""
+    if kind not in _COLUMNS:
+        hints = get_type_hints(kind).items()
+        _COLUMNS[kind] = {n: ((get_args(h) or [h])[0], bool(get_args(h))) for n, h in hints}
+    return _COLUMNS[kind]
+
+
+def as_text(record: Record | Box) -> dict[str, str]:
+    def cell(name: str, kind: type) -> str:
+        if (value := getattr(record, name)) is None:
+            return ""
+        if kind is float:
+            return format(value, FORMATS.get(name, USUAL_FORMAT))
+        return str(int(value) if kind is bool else value)
+
+    return {name: cell(name, kind) for name, (kind, _) in columns_of(type(record)).items()}
+
+
+def parsed_as(kind: type[R], row: Mapping[str, str]) -> R:
+    values: dict[str, Any] = {}
+    for name, (column, optional) in columns_of(kind).items():
+        read: Callable[[str], Any] = (
+            {"0": False, "1": True}.__getitem__ if column is bool else column
+        )
+        values[name] = None if optional and not row[name] else read(row[name])
+    return kind(**values)
+
+
+def parsed(row: Mapping[str, str]) -> Record:
+    kind = EvaluationRecord if "closest" in row else SceneRecord if "objects" in row else Record
+    return parsed_as(kind, row)
+
+
+def read_records(folder: RunFolder) -> Iterator[Any]:
+    """Of the kind that the folder's command writes."""
+    return map(parsed, folder.rows())
+
+
+def is_picture(shape: Sequence[int]) -> bool:
+    return len(shape) == 3 and shape[0] in (1, 3)
 
 
 class ImageWriter:
     """Saves each input's images under a name that depends on the data alone, not on the order."""
 
-    def __init__(self, folder: RunFolder, data: ImageSet) -> None:
-        self.folder, self.data = folder, data
+    def __init__(
+        self, folder: RunFolder, ids: Sequence[str], bounds: tuple[float, float] | None, levels: int
+    ) -> None:
+        self.folder, self.bounds, self.levels = folder, bounds, levels
         self._renamed: dict[int, str] = {}
         taken: Counter[str] = Counter()
-        for place, first in enumerate(map(stem, data.ids)):
+        for place, first in enumerate(map(stem, ids)):
             name = first
             # Some file systems ignore case.
             while taken[name.casefold()]:
@@ -69,12 +77,13 @@ class ImageWriter:
                 name = self._renamed[place] = f"{first}-{taken[first.casefold()]}"
             taken[name.casefold()] += 1
 
-    def save(self, kind: str, place: int, row: Mapping[str, str], image: Tensor, png: bool) -> str:
-        name = self._renamed.get(place) or stem(row["id"])
-        if row["id"].isdecimal():  # Numbered inputs get class folders.
-            name = f"{row['label']}/{name}"
-        bounds, levels = self.data.bounds, self.data.levels
-        return save_image(self.folder.path, f"{kind}/{name}", image, bounds, png, levels)
+    def save(self, kind: str, place: int, record: Record, image: Tensor, png: bool) -> str:
+        name = self._renamed.get(place) or stem(record.id)
+        if record.id.isdecimal() and record.label is not None:  # Numbered inputs get class folders.
+            name = f"{record.label}/{name}"
+        png = png and self.bounds is not None and is_picture(image.shape)
+        bounds = self.bounds or (0, 1)
+        return save_image(self.folder.path, f"{kind}/{name}", image.cpu(), bounds, png, self.levels)
 
 
 def stem(name: str) -> str:

@@ -20,9 +20,8 @@ from yoao.data.coco import Annotations
 from yoao.data.imageset import ImageSet
 from yoao.data.indexed import Indexed
 from yoao.detection.aim import Aim
-from yoao.detection.precision import require_extra
-from yoao.detection.result import Detection
-from yoao.detection.runner import DetectionRunner, SceneOutcome, detection_settings
+from yoao.detection.precision import figures_of, require_extra
+from yoao.detection.runner import DetectionRunner, detection_settings
 from yoao.models.detectors import HuggingFaceDetector, TorchvisionDetector
 from yoao.training.config import TrainingConfig
 from yoao.training.trainer import Trainer
@@ -130,12 +129,12 @@ class DetectorTrainer(Trainer):
     def measure(self, attack: bool) -> tuple[float, float]:
         """The held-out mAP, clean and attacked."""
         runner = self.attack(*self.held_out_scenes, STEPS_WATCHED if attack else 1)
-        outcomes: list[SceneOutcome] = []
-        runner.run(outcomes.append)  # type: ignore[arg-type]
+        details: list[Any] = []
+        runner.run(lambda outcome: details.append(outcome.details))
         self.known_classes = runner.scene.classes
         self.annotations = self.annotations.labelled_for(*self.known_classes)
-        self.classes, done = 2, Detection.of(outcomes, runner.annotations, 0.5)
-        return done.map_clean or 0.0, done.map_attacked or 0.0
+        self.classes, done = 2, figures_of(details, (), runner.annotations, 0.5)
+        return done["map_clean"] or 0.0, done["map_attacked"] or 0.0
 
     def is_trained(self, clean: float) -> bool:
         # An untrained detector finds nothing, so any real precision tells of trained weights.
