@@ -151,9 +151,9 @@ def least_margins(weights, biases, x, y, norm, eps):
     return torch.stack(margins)
 
 
-def random_network(choose, entries, count):
+def random_network(choose, entries, count, most_classes):
     """Weights, biases, and inputs near the classes that have one piece."""
-    classes = choose.choice([2, 3, 5, 10, 10, 30, 100, 1000])
+    classes = min(choose.choice([2, 3, 5, 10, 10, 30, 100, 1000]), most_classes)
     pieces, common = choose.choice([1, 1, 2, 3]), max(2, min(classes * 2 // 3, entries // 2))
     weights = torch.randn(pieces, classes, entries, dtype=torch.float64)
     if choose.random() < 0.3:  # Some classes rest on a few entries.
@@ -182,7 +182,7 @@ def random_network(choose, entries, count):
     return weights, biases, x, scores[:, 0, :common].argmax(1)
 
 
-def generate(seed, count=200):
+def generate(seed, count=200, most_classes=1000):
     choose = random.Random(seed)
     with torch.random.fork_rng([]):
         torch.manual_seed(seed)
@@ -190,7 +190,7 @@ def generate(seed, count=200):
         entries = int(np.prod(shape))
         fronts = FRONTS | (IMAGE_FRONTS if len(shape) == 3 else {})
         front_names = choose.sample(sorted(fronts), choose.choice([0, 0, 1, 2]))
-        weights, biases, x, y = random_network(choose, entries, count)
+        weights, biases, x, y = random_network(choose, entries, count, most_classes)
 
     def front(u):
         for name in front_names:

@@ -76,7 +76,7 @@ def test_batch_size_changes_nothing(attack):
 @pytest.mark.parametrize("grid", [False, True])
 def test_the_budget_holds(attack, method, norm, grid):
     model, x = toys.linear(), toys.images(60, grid=grid)
-    free = attack(model, x, steps=20)
+    free = attack(model, x, steps=20, **{"eps": None} if method == "evaluate" else {})
     minimal = method in (*toys.MINIMAL, "evaluate")
     eps = float(free.distance[free.success].median()) / (1 if minimal else 20)
     eps = max(eps, 1 / 255) if grid else eps
@@ -164,7 +164,7 @@ def test_an_input_that_is_not_finite_is_invalid(attack, fools):
 
 
 def test_a_model_without_gradients_is_named_or_needs_none(attack, method):
-    model = torch.no_grad()(toys.linear())
+    model = toys.in_numpy(toys.linear())
     if method == "evaluate" or not toys.takes_gradients(method):
         assert attack(model, toys.images(40)).success.any()
         return
@@ -174,6 +174,10 @@ def test_a_model_without_gradients_is_named_or_needs_none(attack, method):
 
 def rounding(x):
     return (x * 255).round() / 255
+
+
+def flipped_in_numpy(x):
+    return torch.from_numpy(x.numpy()[..., ::-1].copy())
 
 
 def confident(model, x):
@@ -188,6 +192,10 @@ DISGUISES = {
     "a division": (lambda model, x: model((x * 255 + 0.5) // 1 / 255), "BPDA"),
     "detach": (lambda model, x: model(x.detach()), "BPDA"),
     "NumPy": (lambda model, x: model(torch.from_numpy(x.numpy() * 1)), "BPDA"),
+    "no_grad": (lambda model, x: torch.no_grad()(model)(x), "BPDA"),
+    "a flip and back": (lambda model, x: model(flipped_in_numpy(x.flip(3))), "BPDA"),
+    "tanh": (lambda model, x: (8 * model(x)).tanh(), "keeps the order"),
+    "one-hot": (lambda model, x: torch.eye(5)[model(x).argmax(1)], "keeps the order|probabil"),
     "a saturated softmax": (lambda model, x: confident(model, x).softmax(1), "probabilities"),
     "large logits": (confident, None),
     "small logits": (lambda model, x: model(x) / 1000, None),
@@ -211,7 +219,7 @@ def test_the_same_decisions_in_disguise(attack, method, fools, disguise):
 
 def test_a_substitute_gives_the_gradients_and_the_model_the_verdicts(attack, fools):
     model, x = toys.linear(), toys.images()
-    result = attack(torch.no_grad()(model), x, substitute=model, steps=20)
+    result = attack(toys.in_numpy(model), x, substitute=model, steps=20)
     assert fools(result.success)
     assert torch.equal(result.success, toys.classes(model, result.adversarial) != result.label)
 
@@ -248,11 +256,13 @@ def test_other_number_formats(attack, dtype):
 
 
 @pytest.mark.filterwarnings("ignore:The model draws random numbers")
-def test_a_lucky_draw_is_no_success(attack, method):
+@pytest.mark.parametrize("private", [False, True])
+def test_a_lucky_draw_is_no_success(attack, method, private):
     model, x = toys.linear(), toys.images()
+    generator = torch.Generator().manual_seed(0) if private else None
 
     def noisy(u):
-        return model(u + 0.01 * torch.randn_like(u))
+        return model(u + 0.01 * torch.randn(u.shape, generator=generator))
 
     result = attack(noisy, x, toys.classes(model, x), steps=10)
     torch.manual_seed(5)
@@ -262,6 +272,54 @@ def test_a_lucky_draw_is_no_success(attack, method):
     assert (fooled.float().mean(0)[result.success] > 0.4).all()
     if method in ("once", "tight", "pgd", "apgd", "evaluate"):
         assert "not_fooled" not in result.status
+
+
+@pytest.mark.filterwarnings("ignore:.*(rest of its batch|coupling)")
+def test_a_success_holds_alone_where_a_batch_shares_its_scale(attack):
+    model, x = toys.linear(), toys.images() * torch.linspace(0.9, 1.1, 11).view(-1, 1, 1, 1)
+
+    def coupled(u):
+        return model(u * 0.75 / u.detach().max())
+
+    result = attack(coupled, x, steps=8)
+    alone = torch.cat([toys.classes(coupled, image[None]) for image in result.adversarial])
+    assert result.success.any() and torch.equal(result.success, alone != result.label)
+
+
+@pytest.mark.parametrize("kept", [0.0, 0.5, 0.9])
+def test_a_model_with_a_memory_is_refused(attack, kept):
+    model, state = toys.linear(), torch.zeros(5)
+
+    def remembering(u):
+        logits = model(u) + state
+        state.copy_(kept * state + (1 - kept) * model(u).detach().mean(0))
+        return logits
+
+    with pytest.raises(yoao.InputError, match="came before"):
+        attack(remembering, toys.images())
+
+
+def test_an_input_off_the_grid_leaves_the_others_on_it(attack, method, fools):
+    model, x = toys.linear(), toys.images(grid=True)
+    x[3] += 0.001
+    result, others = attack(model, x, steps=20), torch.arange(11) != 3
+    assert fools(result.success) and result.levels is None
+    if method != "evaluate":
+        assert torch.equal(rounding(result.adversarial)[others], result.adversarial[others])
+
+
+def test_the_result_records_its_threat(attack, norm):
+    result = attack(toys.linear(), toys.images(grid=True), eps=toys.AMPLE.get(norm, 9), steps=2)
+    assert (result.norm, result.eps, result.levels) == (norm, toys.AMPLE.get(norm, 9), 256)
+
+
+def test_channels_last_are_attacked_rightly_or_refused(attack, method, fools):
+    model, x = toys.linear(shape=(8, 8, 3)), toys.images(shape=(8, 8, 3))
+    if method in toys.PATCHES:
+        with pytest.raises(yoao.InputError, match="channels first"):
+            attack(model, x)
+    else:
+        assert fools(attack(model, x, steps=20).success)
 
 
 def test_normalised_images_are_refused_until_declared(attack, fools):

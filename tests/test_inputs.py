@@ -11,6 +11,7 @@ import toys
 import yoao
 
 MEAN, STD = (0.4, 0.5, 0.6), (0.1, 0.2, 0.3)
+IMAGENET = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]).view(2, 3, 1, 1)
 
 
 def standardized(x):
@@ -58,7 +59,11 @@ def standardized(x):
         ({"bounds": None, "levels": 256}, "needs a range"),
         ({"precision": "half"}, "precision"),
         ({"model": "timm:resnet18"}, "load_model"),
-        ({"model": torch.no_grad()(toys.linear())}, "no gradient"),
+        ({"model": toys.in_numpy(toys.linear())}, "no gradient"),
+        ({"model": nn.Sequential(toys.linear(), nn.Sigmoid())}, "multi-label"),
+        ({"model": lambda x: nn.functional.normalize(x.flatten(1) - 0.5)}, "embedding"),
+        ({"substitute": toys.linear(classes=3)}, "substitute has 3 classes"),
+        ({"normalize": (torch.inf, 1)}, "finite"),
         ({"model": lambda x: x.flatten(1)[:, :1]}, "two logits"),
         ({"model": lambda x: (x.flatten(1), x.flatten(1))}, "one tensor of logits"),
     ],
@@ -79,6 +84,76 @@ def test_accuracy_near_chance_is_flagged():
     model, x = toys.linear(), toys.images(200)
     with pytest.warns(yoao.AttackWarning, match="clean inputs right.*normalised exactly once"):
         yoao.attack(model, x, torch.arange(200) % 5)
+
+
+@pytest.mark.filterwarnings("ignore:The model gets only")
+@pytest.mark.parametrize(
+    ("trained_on", "declared", "named"),
+    [
+        (lambda x: (x - 0.5) / 0.5, None, r"normalize=\(\(0.5,\)"),
+        (lambda x: (x - IMAGENET[0]) / IMAGENET[1], None, "ImageNet normalisation; give"),
+        (lambda x: x * IMAGENET[1] + IMAGENET[0], None, "twice"),
+        (lambda x: x, (0.4, 0.2), "declared normalisation undone"),
+        (lambda x: x.flip(1), None, "red and blue"),
+    ],
+)
+def test_a_wrong_normalisation_is_named(trained_on, declared, named):
+    model, x = toys.linear(classes=10), 0.4 * toys.images(128)
+    model[-1].bias.data = -model[-1].weight.data @ trained_on(x).flatten(1).mean(0)
+    y = toys.classes(model, trained_on(x))
+    with pytest.warns(yoao.AttackWarning, match=named):
+        yoao.attack(model, x, y, normalize=declared)
+
+
+def test_pixels_in_other_units_than_the_bounds_are_flagged():
+    with pytest.warns(yoao.AttackWarning, match="between 0 and 1, but the bounds"):
+        yoao.attack(toys.linear(), toys.images(), bounds=(0, 255))
+
+
+@pytest.mark.filterwarnings("ignore:.*keeps the order")
+def test_confidence_is_the_models_own_behind_a_head():
+    model, x = toys.linear(), toys.images()
+
+    def squashed(u):
+        return (8 * model(u)).tanh()
+
+    result = yoao.attack(squashed, x)
+    torch.testing.assert_close(result.clean_confidence, squashed(x).softmax(1).amax(1))
+    torch.testing.assert_close(result.confidence, squashed(result.adversarial).softmax(1).amax(1))
+
+
+@pytest.mark.filterwarnings("ignore:.*keeps the order")
+def test_a_tie_from_saturation_is_decided_as_the_model_decides_it():
+    model, x = toys.linear(), toys.images(40)
+
+    def saturated(u):
+        return (100 * model(u)).tanh()
+
+    result = yoao.attack(saturated, x, method="tight")
+    assert (toys.classes(saturated, x) != toys.classes(model, x)).any()
+    assert torch.equal(result.clean_class, toys.classes(saturated, x))
+    assert torch.equal(result.predicted, toys.classes(saturated, result.adversarial))
+
+
+def test_a_train_method_that_is_no_mode_switch_is_never_called():
+    class Trainer(nn.Sequential):
+        def train(self, trainer=None):
+            raise AssertionError("a training job began")
+
+    model = nn.Sequential(Trainer(toys.network().train()))
+    assert yoao.attack(model, toys.images()).success.all()
+    assert all(module.training for module in model.modules())
+
+
+@pytest.mark.parametrize("method", ["apgd", "square"])
+def test_without_an_early_stop_every_step_is_taken(method):
+    model, x = toys.linear(), toys.images()
+    early, whole = (
+        yoao.attack(model, x, method=method, eps=0.1, steps=30, early_stop=stop)
+        for stop in (True, False)
+    )
+    assert early.steps.min() < 30 == whole.steps.min() and whole.success[early.success].all()
+    assert whole.confidence.mean() > early.confidence.mean()
 
 
 def test_a_fraction_is_not_its_rounded_decimal():

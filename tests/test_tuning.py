@@ -95,15 +95,15 @@ def test_tuning_does_not_change_the_result(monkeypatch):
     assert tuned.forwards.sum() > plain.forwards.sum()  # the view was checked
 
 
-def test_a_small_job_pays_for_no_set_up():
-    assert yoao.attack(toys.network(), toys.images(1), method="yoao-released").forwards == 2
+def test_a_small_job_pays_only_for_the_test_that_answers_repeat():
+    assert yoao.attack(toys.network(), toys.images(1), method="yoao-released").forwards == 4
 
 
 @pytest.mark.parametrize("count", [1, 8])
-def test_a_few_large_inputs_pay_for_no_set_up(count):
+def test_a_few_large_inputs_are_not_worth_tuning(count):
     shape = 3, 128, 128
     result = yoao.attack(toys.linear(shape=shape), toys.images(count, shape), method="fgsm")
-    assert result.forwards.tolist() == [2] * count
+    assert result.forwards.tolist() == [4, 4, 3, 3, 2, 2, 2, 2][:count]
 
 
 @pytest.mark.parametrize(("method", "norm"), toys.METHODS_AND_NORMS)

@@ -44,6 +44,12 @@ def linear(classes=5, shape=(3, 8, 8), seed=0):
     return nn.Sequential(nn.Flatten(), layer).eval()
 
 
+def in_numpy(model):
+    """A linear model, out of torch's sight."""
+    weight, bias = (values.detach().numpy() for values in model[-1].parameters())
+    return lambda x: torch.from_numpy(x.flatten(1).numpy() @ weight.T + bias)
+
+
 def network(seed=0, classes=5):
     torch.manual_seed(seed)
     model = nn.Sequential(

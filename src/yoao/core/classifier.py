@@ -198,13 +198,13 @@ class Classifier:
             if reorder:  # such as a model that flattens with `view`
                 self.channels_last = False
                 return self._scores(inputs)
-            if self._gives_probabilities is not None:
-                raise
             if "Inference tensors" in str(error):
                 raise InputError(
                     "The model was built under torch.inference_mode(), so it gives no gradients; "
                     "build or load it outside that block."
                 ) from error
+            if self._gives_probabilities is not None:
+                raise
             raise InputError(
                 f"The model fails on a batch of shape {tuple(inputs.shape)} ({brief(error)}); "
                 "check that the inputs are (batch, channels, ...) at the size that it expects."

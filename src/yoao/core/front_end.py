@@ -36,10 +36,12 @@ class StandIn:
     agreement: float
 
     def joining(self, inputs: Tensor) -> AtLayers:
-        """Within this, the layer's input has the gradient of the map."""
+        """Within this, the layer's input has the gradient of the map, wherever else it goes too."""
+        first: list[Tensor] = []
 
         def join(layer: int, z: Tensor) -> Tensor:
-            if layer != self.layer:
+            first.extend([z] * (layer == self.layer))
+            if not (first and z.equal(first[0])):
                 return z
             return with_gradient_of(z, self.gain * self.linear(inputs).reshape(z.shape).to(z))
 
@@ -73,7 +75,8 @@ def fit_stand_in(model: Callable[[Tensor], Any], x: Tensor) -> StandIn | None:
         predicted = linear(change).flatten()
         agreement = float(torch.cosine_similarity(real, predicted, 0, TINY).nan_to_num(0))
         if abs(agreement) > (best.agreement + 0.02 if best else USELESS):
-            gain = float(real @ predicted / (predicted @ predicted))
+            # Further digits would be the noise of rounding.
+            gain = float(f"{float(real @ predicted / (predicted @ predicted)):.2g}")
             best = StandIn(layer, linear, gain, abs(agreement))
         if best and best.agreement > EXACT:
             break

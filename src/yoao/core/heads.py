@@ -100,7 +100,8 @@ def find_head(forward: Forward, x: Tensor, logits: Tensor, seen: Taps) -> Head |
         forward(x)
     for place in candidates(taps, logits):
         function, scores = taps.found[place]
-        if all(decides(forward, x, place, trial) for trial in trials(scores)):
+        far = (follows(forward, x, place, trial, True) for trial in far_trials(scores))
+        if all(far) and all(follows(forward, x, place, t, False) for t in near_ties(scores)):
             later = sum(name == function for name, _ in taps.found[place + 1 :])
             return Head(function, later, scores.shape[1])
     return None
@@ -131,24 +132,26 @@ def in_proportion(scores: Tensor, logits: Tensor) -> bool:
     return bool(((b - factor * a).abs() <= 0.01 * b.abs() + rounding).all())
 
 
-def trials(scores: Tensor) -> Iterator[Tensor]:
-    """Random scores far under and far over the real ones, and then near ties."""
-    plain = scores.nan_to_num(0, 0, 0).float()
+def far_trials(scores: Tensor) -> Iterator[Tensor]:
+    """Under the real scores and over them, where any other way to the answer would take over."""
+    size = 4 * scores.nan_to_num(0, 0, 0).float().abs().max().clamp(max=1e3)
     for side in -1, 1:
-        # Any other way from the input to the answer takes over on one side.
-        far = 4 * plain.abs().max().clamp(max=1e3) * (side + torch.rand(scores.shape).to(plain) / 2)
-        yield far.to(scores)
-    size = plain.std().clamp(max=1)
+        yield (size * (side + torch.rand(scores.shape).to(size) / 2)).to(scores)
+
+
+def near_ties(scores: Tensor) -> Iterator[Tensor]:
+    size = scores.nan_to_num(0, 0, 0).float().std().clamp(max=1)
     lead = max(NEAR_TIE, 8 * torch.finfo(scores.dtype).eps) * size
     for _ in range(-(-TRIAL_ROWS // len(scores))):
-        trial = torch.randn(scores.shape).to(plain) * size
+        trial = torch.randn(scores.shape).to(size) * size
         best, second = trial.topk(2).indices.split(1, 1)
         yield trial.scatter(1, best, trial.gather(1, second) + lead).to(scores)
 
 
-def decides(forward: Forward, x: Tensor, place: int, trial: Tensor) -> bool:
+def follows(forward: Forward, x: Tensor, place: int, trial: Tensor, may_saturate: bool) -> bool:
     """Whether the answer follows the `trial`, when that is put in place of some scores."""
     with Taps(trial.shape, (place, trial.clone())):
         answer = forward(x)
-    overflowed = answer.isnan().any(1)
-    return picks_a_winner(trial[~overflowed], answer[~overflowed])
+    # A tie of all classes goes to the first, and an overflow to NaN.
+    excused = may_saturate and not answer.nan_to_num(0, 0, 0).argmax(1).any()
+    return excused or picks_a_winner(trial, answer)

@@ -107,6 +107,16 @@ class Cascade:
         expected = F.leaky_relu(leads.clamp(min=-1), 1e-4).where(hopeful, math.inf)
         go_down(expected, attempt, USUAL.times(self.more))
 
+    def deepen(self) -> None:
+        """An example that fools a randomised model only on most draws is pushed further."""
+        guard = self.problem.goal.guard
+        assert guard is not None
+        margin = self.problem.goal.margin(self.best.logits)
+        if len(rows := where(self.broken & (margin > -guard))):
+            with accounted("polish", self.problem, self.diagnostics):
+                rivals = self.best.leads[rows].argmin(1)
+                self.best.offer(rows, self.from_best(self.problem[rows], rows, rivals, self.more))
+
     def with_averaged_gradients(self) -> None:
         self.attack("averaged gradients", DEAR, partial(self.from_noise, 1, 0.3), length=4)
 

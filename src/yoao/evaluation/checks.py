@@ -132,6 +132,11 @@ RULES = {
         "Loss not tied to the goal", "doubt", "lost no margin under any attack",
         "The search is not moving the decision. " + ADAPTIVE, MASKED_SHARE,
     ),
+    "saturated": Rule(
+        "Saturated scores", "doubt", "have a class whose score is stuck at its floor",
+        "No search can see such a class coming. Have the model return the scores before its last "
+        "step.",
+    ),
     "outdated": Rule(
         "Earlier search", "doubt", "were evaluated by a release whose figure could be too high",
         "Evaluate them again, with --overwrite.",

@@ -13,6 +13,7 @@ from torch import Tensor
 from yoao.core.classifier import Classifier
 from yoao.core.errors import InputError
 from yoao.core.front_end import FAITHFUL
+from yoao.core.heads import RULED_OUT
 from yoao.core.norms import NORMS, dot, unit
 from yoao.core.rows import where
 from yoao.core.threat import Threat
@@ -47,6 +48,8 @@ class Escalation:
             late = cascade.without_gradients(from_scratch=lost)
             if gradients and not cascade.randomised:
                 self.weigh_random_search(before, late)
+        if gradients and cascade.randomised:
+            cascade.deepen()
         if not cascade.broken.all():
             with accounted("checks", self.problem, cascade.diagnostics):
                 self.try_larger_budgets(gradients)
@@ -89,7 +92,8 @@ class Escalation:
         if not len(rows := where(~self.cascade.broken)[:SAMPLE]):
             return
         sample = self.problem[rows]
-        own = sample.margin_gradient(sample.x)[1]
+        with changed(self.oracle, view=None):
+            own = sample.margin_gradient(sample.x)[1]
         with changed(self.oracle, view=None, **way_back), changed(self.cascade, source=source):
             try:
                 other = sample.margin_gradient(sample.x)[1]
@@ -133,13 +137,13 @@ class Escalation:
         cascade.attack_rows("masking probe", rows, partial(cascade.randomly, 0.15), length=0.4)
         gain = before - cascade.best.lead[rows]
         self.left["masked"] = rows, torch.zeros_like(rows, dtype=torch.bool)
-        return int((gain > MASKED_GAIN * (1 - before)).sum()) >= min(2, len(rows))
+        return int((gain > MASKED_GAIN * (1 - before).clamp(min=0.1)).sum()) >= min(2, len(rows))
 
     def weigh_random_search(self, before: Tensor, late: Tensor) -> None:
         """It settles a doubt of masking if it ran dry, and only added to what gradients found."""
         after = self.cascade.best.lead.clamp(min=0)
         rows = where(after < before)
-        led = (before - after > 1 - before)[rows]
+        led = (before - after > (1 - before).clamp(min=0.01))[rows]
         self.left["masked"] = rows, led & (led.sum() > 1)
         if late.sum() > 1:
             self.left["late"] = self.problem.all_rows(), late
@@ -149,6 +153,7 @@ class Escalation:
         cascade, threat = self.cascade, self.problem.threat
         survivors = where(~cascade.broken)
         self.left["untied"] = survivors, cascade.best.lead[survivors] >= 1
+        self.left["saturated"] = survivors, at_a_floor(self.problem.clean)[survivors]
         rows = survivors[: SAMPLE // 2]
 
         def stays_above(lead: Tensor, wider: Threat) -> Tensor:
@@ -166,6 +171,13 @@ class Escalation:
         if threat.bounds and threat.mask is None:
             whole = replace(threat, norm=NORMS["linf"], eps=threat.span, radii=None)
             self.left["unbounded"] = rows, stays_above(0 * reached, whole)
+
+
+def at_a_floor(logits: Tensor) -> Tensor:
+    """The rows with a score at the very lowest value, if a tenth of them have, and not all."""
+    lowest = logits == logits.where(logits > RULED_OUT, torch.inf).min()
+    shared = (lowest.sum(0) >= max(len(logits) / 10, 3)) & ~lowest.all(0)
+    return lowest[:, shared].any(1)
 
 
 def scaled(threat: Threat, factor: float) -> Threat:

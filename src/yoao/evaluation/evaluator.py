@@ -188,6 +188,8 @@ class Evaluator(Runner):
             distances = problem.threat.distance(breaks.points)
             radii = CURVE_SHARE * distances.where(breaks.budget.isfinite(), 2 * distances.max())
             nearer = replace(problem.threat, eps=float(radii.max()), radii=radii)
+            if not len(rows := rows[radii[rows] >= problem.threat.level]):
+                break
             cascade = self._attack_at(problem.within(nearer)[rows], found, "@" * bool(attempt))
             if not len(rows := breaks.take_from(cascade, rows, 0)):
                 break
