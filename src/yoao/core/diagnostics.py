@@ -15,7 +15,7 @@ COUNTS = (
 CHECKS = (
     "normalization", "units", "invalid", "randomised", "coupled", "probabilities", "bypassed",
     "inexact", "no gradient", "active", "misleading", "unstable", "masked", "transfer", "unbounded",
-    "plateau", "late", "untied", "outdated",
+    "plateau", "late", "untied", "saturated", "outdated",
 )  # fmt: skip
 METERS = "broke", "forwards", "backwards", "seconds", "right in draw"  # of any stage, or draw
 # Accuracy is near chance within two standard errors of it, given at least this many inputs.
