@@ -11,7 +11,7 @@ from yoao.cli.options import AttackOptions, MethodOptions
 from yoao.cli.terminal import figure_table, show
 from yoao.cli.values import parse_options
 from yoao.core.errors import InputError
-from yoao.report.page import write_attack_report
+from yoao.report.pages import write_report
 from yoao.report.summary import circumstances, headline
 
 
@@ -38,6 +38,6 @@ def run_attack(options: AttackOptions, data_title: str | None = None) -> None:
         runner, folder = runner_for(job, options, settings), job.folder
         ChunkRun(job, runner, folder).complete(lambda: job.manifest_of(runner), options.overwrite)
         if job.group.leads:
-            write_attack_report(folder)
+            write_report(folder)
             figures = headline(folder.summary(), folder.manifest())
             show(folder, circumstances(folder.manifest()), figure_table(figures))

@@ -27,9 +27,8 @@ from yoao.report.comparison import (
     figures,
     shared_circumstances,
     threat_text,
-    write_comparison,
 )
-from yoao.report.page import write_attack_report
+from yoao.report.pages import write_report
 from yoao.store.images import save_image
 from yoao.store.results import read_records
 from yoao.store.run_folder import RunFolder
@@ -59,7 +58,7 @@ def run_compare(options: CompareOptions) -> None:
             if job.group.leads:
                 assemble(job, runners, judges)
         if job.group.leads:
-            write_comparison(job.folder)
+            write_report(job.folder)
             print_table(job.folder)
 
 
@@ -84,7 +83,7 @@ def assemble(job: Job, runners: list[Runner], judges: dict[str, Classifier]) -> 
     def all_rows() -> Iterator[dict[str, Any]]:
         for runner in runners:
             folder = job.folder.of_method(runner.settings.name)
-            write_attack_report(folder)
+            write_report(folder)
             yield from (rows := list(rechecked(job, folder, judges, runner.settings)))
             verdicts = {j: [None if r[j] == "" else bool(r[j]) for r in rows] for j in judges}
             own = folder.summary(), folder.manifest()["settings"], read_records(folder)

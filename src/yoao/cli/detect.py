@@ -23,8 +23,8 @@ from yoao.detection.runner import DetectionRunner, Mask, detection_settings
 from yoao.report.detection import (
     detection_circumstances,
     detection_headline,
-    write_detection_report,
 )
+from yoao.report.pages import write_report
 from yoao.report.summary import STATUSES
 from yoao.store.results import as_text, columns_of, read_records, stem
 from yoao.store.run_folder import RunFolder
@@ -101,7 +101,7 @@ def detect_into(
 
     run.complete(manifest, overwrite, figures)
     if job.group.leads:
-        write_detection_report(folder)
+        write_report(folder)
 
 
 def print_detection(run: RunFolder, whole: RunFolder) -> None:

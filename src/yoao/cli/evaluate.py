@@ -13,7 +13,8 @@ from yoao.evaluation.checks import Check
 from yoao.evaluation.config import EvaluationConfig
 from yoao.evaluation.evaluator import Evaluator
 from yoao.evaluation.verdict import judge, standing
-from yoao.report.evaluation import evaluation_headline, write_evaluation_report
+from yoao.report.evaluation import evaluation_headline
+from yoao.report.pages import write_report
 from yoao.report.summary import circumstances
 from yoao.store.results import read_records
 from yoao.store.run_folder import RunFolder
@@ -79,7 +80,7 @@ def evaluate_into(folder: RunFolder, job: Job, plan: EvaluationConfig, overwrite
         judged = summary["thresholds"], tuple(summary.get("accepted", ()))
         if judged != (thresholds, plan.accept) or ("accepted" not in summary and plan.fail_under):
             folder.finish(summary | figures(Diagnostics(**summary["findings"]), summary))
-        write_evaluation_report(folder)
+        write_report(folder)
 
 
 def print_evaluation(evaluation: RunFolder, whole: RunFolder) -> None:

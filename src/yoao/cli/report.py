@@ -3,25 +3,9 @@
 from yoao.cli.options import ReportOptions
 from yoao.cli.terminal import say
 from yoao.core.errors import InputError
-from yoao.report.comparison import write_comparison
-from yoao.report.detection import write_detection_report
-from yoao.report.evaluation import write_evaluation_report
-from yoao.report.page import write_attack_report
+from yoao.report.pages import write_report
 from yoao.report.ranking import write_ranking
-from yoao.report.reproduction import write_reproduction_report
-from yoao.report.training import write_training_report
-from yoao.report.universal import write_universal_report
 from yoao.store.run_folder import RunFolder
-
-WRITERS = {
-    "attack": write_attack_report,
-    "evaluate": write_evaluation_report,
-    "compare": write_comparison,
-    "detect": write_detection_report,
-    "train": write_training_report,
-    "universal": write_universal_report,
-    "reproduce": write_reproduction_report,
-}
 
 
 def run_report(options: ReportOptions) -> None:
@@ -39,7 +23,7 @@ def run_report(options: ReportOptions) -> None:
     for folder in folders:
         folder.found_finished = True
         with folder.showing():
-            WRITERS[folder.manifest()["command"]](folder)
+            write_report(folder)
         say(f"Report: {folder.path / 'report.html'}")
     if len(folders) > 1:
         page = options.out or folders[0].path / "comparison.html"

@@ -26,7 +26,8 @@ from yoao.data.load import load_data
 from yoao.data.named import CIFAR10_CLASSES, downloads, read_named
 from yoao.data.photos import sample_photos
 from yoao.models.load import load_model, on_device
-from yoao.report.reproduction import cells, clamp_finding, write_reproduction_report
+from yoao.report.pages import write_report
+from yoao.report.reproduction import cells, clamp_finding
 from yoao.runs.reproduction import figures, models
 from yoao.runs.reproduction.experiments import MAX_ITERS, ONE_STEP, PRINTED, Subject, table_line
 from yoao.store.files import write_whole
@@ -45,7 +46,7 @@ def run_reproduce(options: ReproduceOptions) -> None:
         folder.open(reproduction.manifest(), options.overwrite)
         if not folder.finished:
             folder.finish(reproduction.run())
-        write_reproduction_report(folder)
+        write_report(folder)
     summary = folder.summary()
     table = Table("Data", *cells(summary["table"][0]), box=box.SIMPLE_HEAD)
     table.caption = "The paper's value is in brackets."

@@ -25,7 +25,7 @@ from yoao.data.scenes import Scenes, scenes_for_training
 from yoao.data.splits import for_training
 from yoao.evaluation.config import EvaluationConfig
 from yoao.models.weights import Checkpoint
-from yoao.report.training import write_training_report
+from yoao.report.pages import write_report
 from yoao.runs.distributed import Workers
 from yoao.store.run_folder import RunFolder
 from yoao.training.checkpoints import restore_checkpoint, save_checkpoint, save_weights
@@ -72,7 +72,7 @@ def run_train(options: TrainOptions) -> None:
                 folder.finish(summary_of(job, trainer, inner.summary()))
                 (folder.path / CHECKPOINT).unlink(missing_ok=True)
         if group.leads:
-            write_training_report(folder)
+            write_report(folder)
             data, count = folder.manifest()["data"], folder.summary()["training_count"]
             say(f"Trained on {count} inputs of {data}")
             (print_detection if detects else print_evaluation)(inner, folder)

@@ -27,8 +27,9 @@ from yoao.data.overlap import apart
 from yoao.data.pictures import to_picture
 from yoao.data.splits import for_training
 from yoao.report.page import difference_picture
+from yoao.report.pages import write_report
 from yoao.report.summary import circumstances
-from yoao.report.universal import universal_headline, write_universal_report
+from yoao.report.universal import universal_headline
 from yoao.store.files import replacing, write_whole
 from yoao.store.identity import tensor_digest
 from yoao.store.run_folder import RunFolder
@@ -56,7 +57,7 @@ def run_universal(options: UniversalOptions) -> None:
         config = resolve(targets=job.class_index(options.targets), levels=job.data.levels)
         fit_and_score(job, options, config, given)
         if job.group.leads:
-            write_universal_report(folder := job.folder)
+            write_report(folder := job.folder)
             figures = figure_table(universal_headline(folder.summary()))
             show(folder, circumstances(folder.manifest()), figures)
 

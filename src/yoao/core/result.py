@@ -10,6 +10,10 @@ from torch import Tensor
 Status = Literal["fooled", "not_fooled", "already_wrong", "invalid"]
 
 
+def status_counts(statuses: Sequence[str]) -> str:
+    return ", ".join(f"{status}={statuses.count(status)}" for status in sorted(set(statuses)))
+
+
 @dataclass(frozen=True, repr=False)
 class Result:
     """One entry per input, in the inputs' order. docs/python.md describes each field."""
@@ -34,8 +38,7 @@ class Result:
         return len(self.status)
 
     def __repr__(self) -> str:
-        counts = (f"{status}={self.status.count(status)}" for status in sorted(set(self.status)))
-        return f"Result({', '.join(counts)})"
+        return f"Result({status_counts(self.status)})"
 
     def per_input(self) -> dict[str, Tensor]:
         return {name: v for name, v in vars(self).items() if isinstance(v, Tensor)}

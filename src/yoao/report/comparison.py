@@ -1,19 +1,22 @@
-"""The table, plot and page of `yoao compare`."""
+"""The table, plot and page of a comparison."""
 
+import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
-
-from matplotlib.ticker import LogLocator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from yoao.core import intervals
 from yoao.core.figures import budget_text
 from yoao.core.records import Record
-from yoao.report.page import caption, data_url, difference_picture, embedded, render
-from yoao.report.plots import as_png, new_figure
+from yoao.report.page import Example
+from yoao.report.plots import as_url, new_figure
 from yoao.report.summary import circumstances
-from yoao.store.images import shown
-from yoao.store.run_folder import RunFolder
+from yoao.store.finished import Run
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+INPUTS_SHOWN = 6
 
 
 def figures(
@@ -51,12 +54,16 @@ def cells(line: Mapping[str, Any]) -> dict[str, tuple[str, str]]:
     def rate(key: str) -> tuple[str, str]:
         return estimate(key, ".1%", ".0f", 100)
 
-    budget = "" if line["eps"] is None else f" {line['eps']:.3g}"
+    budget = "" if line["eps"] is None else f" {budget_text(line['eps'])}"
     return {
         "Method": (line["method"], line["norm"] + budget),
         "Fooled": rate("success_rate"),
         "Saved": rate("saved_rate"),
-        **({"Transfer": rate("transfer_rate")} if "transfer_rate" in line else {}),
+        **{
+            key.removesuffix("_rate").replace("_", " ").capitalize(): rate(key)
+            for key in line
+            if key.startswith("transfer") and key.endswith("_rate")
+        },
         "Mean L2": estimate("mean_l2", ".3g", ".3g"),
         "Steps": (text("mean_steps", ".1f"), ""),
         "Passes": (f"{text('mean_forwards', '.1f')} F", f"{text('mean_backwards', '.1f')} B"),
@@ -65,9 +72,12 @@ def cells(line: Mapping[str, Any]) -> dict[str, tuple[str, str]]:
 
 
 def shared_circumstances(manifest: Mapping[str, Any]) -> list[tuple[str, str]]:
-    shared = {name: text for name, text in circumstances(manifest) if name != "Method"}
+    budgets = manifest.get("budgets") or manifest["settings"].get("budgets") or ()
+    whole = {**manifest, "settings": manifest["settings"] | {"budgets": budgets}}
+    shared = {name: text for name, text in circumstances(whole) if name != "Method"}
     # The first release let each method keep its own norm and budget.
-    if len({(s["norm"], s["eps"]) for s in manifest["method_settings"].values()}) > 1:
+    threats = {(s["norm"], s["eps"]) for s in manifest["method_settings"].values()}
+    if len(threats) > max(len(budgets), 1):
         shared["Threat"] = "one for each method, so the rows cannot be ranked"
     if manifest["transfer"]:
         shared["Transfer to"] = manifest["transfer"]
@@ -78,58 +88,63 @@ def threat_text(norm: str, eps: float | None) -> str:
     return f"{norm} without a budget" if eps is None else f"{norm} {budget_text(eps)}"
 
 
-def write_comparison(folder: RunFolder) -> None:
-    manifest, lines = folder.manifest(), folder.summary()["methods"]
-    bounds = manifest["settings"]["bounds"]
-    by_original = defaultdict(list)
-    for row in folder.rows():
-        if row["original"]:
-            by_original[row["original"]].append(row)
-    examples = []
-    for file, rows in by_original.items():
-        original, first = folder.load_image(file, bounds), rows[0]
-        before = caption(first["clean_name"], first["clean_class"], first["clean_confidence"])
-        picture = embedded(shown(original, original), 160)
-        pictures = [{"title": "original", "image": picture, "text": before}]
-        for row in rows:
-            pictures.append({"title": row["method"], "text": "not fooled"})
-            if row["image"]:
-                image = folder.load_image(row["image"], bounds)
-                after = caption(row["predicted_name"], row["predicted"], row["confidence"])
-                pictures[-1] |= {
-                    "image": embedded(shown(image, original), 160),
-                    "difference": embedded(difference_picture(original, image)[0], 160),
-                    "text": f"{after}; L2 {float(row['l2']):.3g}",
-                }
-        examples.append({"id": first["id"], "pictures": pictures})
-    table = [cells(line) for line in lines]
-    shared = shared_circumstances(manifest)
-    render(
-        folder,
-        "compare.html",
-        table=table,
-        plot=plot(lines),
-        examples=examples,
-        circumstances=shared,
-    )
+def content(run: Run, most: int) -> dict[str, Any]:
+    lines = run.summary["methods"]
+    return {
+        "table": dict(zip(run.parts, map(cells, lines), strict=True)),
+        "plot": any(line["mean_l2"] for line in lines) and as_url(plot_comparison(run)),
+        "examples": same_inputs(run, min(most, INPUTS_SHOWN)),
+        "circumstances": shared_circumstances(run.manifest),
+    }
 
 
-def plot(lines: Sequence[Mapping[str, Any]]) -> str | None:
-    if not (lines := [line for line in lines if line["mean_l2"]]):
-        return None
-    figure = new_figure(7.5, 4)
-    axes = figure.subplots()
-    for index, line in enumerate(lines):
-        label = f"{line['method']} ({line['success_rate']:.0%} fooled)"
-        marker = "os^"[index // 10 % 3]  # the colours repeat after ten
-        axes.plot(1000 * line["seconds_per_image"], line["mean_l2"], marker, label=label)
-    axes.set(
-        xscale="log", yscale="log", xlabel="milliseconds per image", ylabel="mean L2 of successes"
-    )
-    for axis in axes.xaxis, axes.yaxis:
-        axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-        axis.set_major_formatter("{x:g}")
-        axis.set_minor_formatter("")
+def same_inputs(run: Run, most: int) -> Iterator[tuple[Example, list[tuple[str, Example | None]]]]:
+    """The first inputs that any method fooled, each with every method's example of it."""
+    shown = 0
+    for records in zip(*(part.records for part in run.parts.values()), strict=True):
+        own = list(zip(run.parts.items(), records, strict=True))
+        kept = [part.images[record.original] for (_, part), record in own if record.original][:1]
+        examples = [
+            (
+                name.removeprefix("methods/"),
+                Example.of(part, record, *kept) if record.image else None,
+            )
+            for (name, part), record in own * len(kept)
+        ]
+        if first := next((example for _, example in examples if example), None):
+            yield first, examples
+            if (shown := shown + 1) == most:
+                return
+
+
+def plot_comparison(run: Run) -> "Figure":
+    """With several budgets the success at each, and else each method's L2 against its time."""
+    from matplotlib.ticker import LogLocator
+
+    axes, by_method = (figure := new_figure(7.5, 4)).subplots(), defaultdict(list)
+    for line in run.summary["methods"]:
+        by_method[line["method"]].append(line)
+    several = len(by_method) < len(run.summary["methods"])
+    for index, (name, lines) in enumerate(by_method.items()):
+        marker, first = "os^"[index // 10 % 3], lines[0]  # the colours repeat after ten
+        if several:
+            points = sorted((line["eps"], 100 * (line["success_rate"] or 0)) for line in lines)
+            axes.plot(*zip(*points, strict=True), f"{marker}:", label=name, clip_on=False)
+        else:
+            label = f"{name} ({first['success_rate'] or 0:.0%} fooled)"
+            axes.plot(
+                1000 * first["seconds_per_image"], first["mean_l2"] or math.nan, marker, label=label
+            )
+    if several:
+        axes.set(xlabel=f"budget ({first['norm']})", ylabel="fooled, %", ylim=(0, 101))
+    else:
+        axes.set(xlabel="milliseconds per image", ylabel="mean L2 of successes")
+    if not several and any(line["mean_l2"] for line in run.summary["methods"]):
+        axes.set(xscale="log", yscale="log")
+        for axis in axes.xaxis, axes.yaxis:
+            axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+            axis.set_major_formatter("{x:g}")
+            axis.set_minor_formatter("")
     axes.grid(alpha=0.3, which="both")
     figure.legend(loc="outside right upper", frameon=False, fontsize="small")
-    return data_url(as_png(figure))
+    return figure

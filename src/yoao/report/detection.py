@@ -1,16 +1,18 @@
-"""The page of `yoao detect`."""
+"""The page and the plot of an attack on a detector."""
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
-from yoao.report.page import difference_picture, embedded, render
+from yoao.core.records import Box
+from yoao.report.page import Example, examples_of
+from yoao.report.plots import draw_picture, new_figure
 from yoao.report.summary import circumstances, headline
-from yoao.store.images import shown
-from yoao.store.run_folder import RunFolder
+from yoao.store.finished import Run
 
-LONGEST_SIDE = 480
-Row = Mapping[str, str]
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+SCENES_PLOTTED = 4
 
 
 def detection_headline(
@@ -44,44 +46,56 @@ def detection_circumstances(manifest: Mapping[str, Any]) -> list[tuple[str, str]
     return [(name, text) for name, text in lines.items() if name != "Normalisation"]
 
 
-def write_detection_report(folder: RunFolder) -> None:
-    manifest = folder.manifest()
-    kept = {row["id"]: row for row in folder.rows() if row["original"]}
-    boxes = defaultdict(list)
-    for box in folder.rows("detections.csv"):
-        if box["id"] in kept and float(box["score"]) > manifest["settings"]["threshold"]:
-            boxes[box["id"], box["stage"]].append(box)
-    render(
-        folder,
-        "detect.html",
-        figures=detection_headline(folder.summary(), manifest),
-        circumstances=detection_circumstances(manifest),
-        scenes=[
-            scene(folder, row, boxes[name, "clean"], boxes[name, "attacked"])
-            for name, row in kept.items()
-        ],
-    )
+def scenes(run: Run, most: int) -> Iterator[tuple[Example, dict[str, list[Box]]]]:
+    """Each with its confident detections by stage. The best come last, to be drawn on top."""
+    boxes: dict[str, Any] = {record.id: {"clean": [], "attacked": []} for record in run.shown(most)}
+    for box in run.boxes:
+        if box.id in boxes and box.score > run.settings["threshold"]:
+            boxes[box.id][box.stage].insert(0, box)
+    return ((example, boxes[example.record.id]) for example in examples_of(run, most))
 
 
-def scene(
-    folder: RunFolder, row: Row, before: Sequence[Row], after: Sequence[Row]
-) -> dict[str, Any]:
-    original, adversarial = (folder.load_image(row[key], (0, 1)) for key in ("original", "image"))
-    height, width = original.shape[1:]
+def title_of(box: Box) -> str:
+    return f"{box.label_name or box.label} {box.score:.0%}"
 
-    def frame(box: Row) -> dict[str, Any]:
-        """In percent of the picture."""
-        left, right = (min(max(100 * float(box[k]) / width, 0), 100) for k in ("left", "right"))
-        top, bottom = (min(max(100 * float(box[k]) / height, 0), 100) for k in ("top", "bottom"))
-        title = f"{box['label_name'] or box['label']} {float(box['score']):.0%}"
-        hue = int(box["label"]) * 137 % 360
-        return {"place": (left, top, right - left, bottom - top), "title": title, "hue": hue}
 
-    difference, gain = difference_picture(original, adversarial)
+def frame(box: Box, example: Example) -> dict[str, Any]:
+    """In percent of the picture."""
+    height, width = example.adversarial.shape[1:]
+    left, right = (min(max(100 * x / width, 0), 100) for x in (box.left, box.right))
+    top, bottom = (min(max(100 * y / height, 0), 100) for y in (box.top, box.bottom))
+    hue = box.label * 137 % 360  # the golden angle, which keeps neighbouring classes apart
+    return {"place": (left, top, right - left, bottom - top), "title": title_of(box), "hue": hue}
+
+
+def content(run: Run, most: int) -> dict[str, Any]:
     return {
-        "row": row, "small": width < 128, "gain": gain, "difference": embedded(difference, 128),
-        "sides": [
-            (title, embedded(shown(image, original), LONGEST_SIDE), [*map(frame, reversed(found))])
-            for title, image, found in (("Before", original, before), ("After", adversarial, after))
-        ],
-    }  # fmt: skip
+        "figures": detection_headline(run.summary, run.manifest),
+        "circumstances": detection_circumstances(run.manifest),
+        "scenes": scenes(run, most),
+        "frame": frame,
+    }
+
+
+def plot_detection(run: Run) -> "Figure":
+    """The first images, with their detections before and after."""
+    from matplotlib.patches import Rectangle
+
+    shown = list(scenes(run, SCENES_PLOTTED))
+    figure = new_figure(7, 2.7 * max(len(shown), 1))
+    figure.suptitle(f"Goal reached in {run.summary['fooled']} of {run.summary['count']}", size=10)
+    for row, (example, boxes) in enumerate(shown):
+        sides = ("clean", example.original), ("attacked", example.adversarial)
+        for column, (stage, image) in enumerate(sides):
+            axes = figure.add_subplot(len(shown), 2, 2 * row + column + 1)
+            draw_picture(axes, image, f"{example.record.id}\n{stage}: {len(boxes[stage])} detected")
+            for box in boxes[stage] if image is not None else ():
+                # A pixel's centre has whole coordinates here, and its corner in a box.
+                x, y, colour = box.left - 0.5, box.top - 0.5, f"C{box.label % 10}"
+                size = box.right - box.left, box.bottom - box.top
+                axes.add_artist(Rectangle((x, y), *size, fill=False, color=colour, linewidth=1.5))
+                axes.text(
+                    x, y, title_of(box), size=6, color="white", va="top", clip_on=True,
+                    parse_math=False, bbox={"color": colour, "pad": 0.5},
+                )  # fmt: skip
+    return figure

@@ -1,18 +1,21 @@
-"""The page of `yoao evaluate`."""
+"""The page and the plot of an evaluation."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from yoao.core import intervals
 from yoao.core.figures import budget_text
-from yoao.report.page import data_url, example, render
-from yoao.report.plots import Curve, plot_curves
+from yoao.core.records import EvaluationRecord
+from yoao.report.page import examples_of
+from yoao.report.plots import Curve, as_url, draw_curves, new_figure
 from yoao.report.summary import circumstances, percent_range
-from yoao.store.run_folder import RunFolder
+from yoao.store.finished import Run
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 CHANGES_SHOWN = 15
-Row = Mapping[str, str]
 
 
 def evaluation_headline(
@@ -53,41 +56,75 @@ def evaluation_headline(
     ]
 
 
-def write_evaluation_report(folder: RunFolder) -> None:
-    manifest, summary = folder.manifest(), folder.summary()
-    weakest = sorted((r for r in folder.rows() if r["original"]), key=lambda r: float(r["closest"]))
-    curve, order = Curve.of(folder.rows(), summary), ["triggered", "passed", "not run"]
+def gate_text(summary: Mapping[str, Any]) -> str:
+    """Why the gate passed or failed, and which doubts were let through."""
+    against = [
+        c for c in summary["checks"] if c["status"] == "triggered" and c["weight"] != "handled"
+    ]
+    accepted = [check["name"] for check in against if check["name"] in summary.get("accepted", ())]
+    standing = "; ".join(check["name"] for check in against if check["name"] not in accepted)
+    let_through = f" Accepted doubts: {'; '.join(accepted)}." * bool(accepted)
+    if summary["passed"] is None:
+        return let_through.strip()
+    figure, floor = f"{summary['robust_accuracy']:.1%}", f"the floor of {summary['fail_under']:.1%}"
+    if summary["passed"]:
+        return f"Passed: {figure} meets {floor}.{let_through}"
+    if summary["robust_accuracy"] < summary["fail_under"]:
+        return f"Failed on the figure: {figure} does not meet {floor}.{let_through}"
+    return (
+        f"Failed on a doubt, not on the figure: {figure} would meet {floor}, but cannot be trusted "
+        f"({standing}).{let_through}"
+    )
+
+
+def content(run: Run, most: int) -> dict[str, Any]:
+    summary, order = run.summary, ["triggered", "passed", "not run"]
     changes = Counter(
-        (class_title(row, "label", "label_name"), class_title(row, "predicted", "predicted_name"))
-        for row in folder.rows()
-        if row["status"] == "fooled"
+        (class_title(r.label, r.label_name), class_title(r.predicted, r.predicted_name))
+        for r in run.records
+        if r.status == "fooled"
     )
-    render(
-        folder,
-        "evaluate.html",
-        figures=evaluation_headline(summary, manifest),
-        circumstances=circumstances(manifest),
-        curve=curve.reach and data_url(plot_curves([curve], manifest["settings"]["norm"])),
-        classes=by_class(folder.rows(), bool(summary["budgets"])),
-        changes=changes.most_common(CHANGES_SHOWN),
-        examples=[example(folder, row, manifest["settings"]["bounds"]) for row in weakest],
-        checks=sorted(summary["checks"], key=lambda check: order.index(check["status"])),
+    return {
+        "gate": gate_text(summary),
+        "figures": evaluation_headline(summary, run.manifest),
+        "circumstances": circumstances(run.manifest),
+        "curve": (summary["budgets"] or summary["fooled"]) and as_url(plot_evaluation(run)),
+        "classes": by_class(run.records, bool(summary["budgets"])),
+        "changes": changes.most_common(CHANGES_SHOWN),
+        "examples": examples_of(run, most),
+        "checks": sorted(summary["checks"], key=lambda check: order.index(check["status"])),
+    }
+
+
+def plot_evaluation(run: Run, distances: Sequence[float] | None = None) -> "Figure":
+    """`distances` are those of a later search, which give a run with budgets its curve."""
+    curve = Curve.of(run) if distances is None else Curve(distances, run.summary)
+    axes = (figure := new_figure(5.6, 3.4)).subplots()
+    labelled = run.summary["clean_accuracy"] is not None
+    draw_curves(
+        axes, [curve], run.settings["norm"], "accuracy" if labelled else "answers unchanged"
     )
+    if not run.summary["reliable"]:
+        axes.set_title("A check speaks against these figures", size=9, color="C3")
+    if curve.distances is None:
+        figure.supxlabel(
+            "Only the points were measured. For the whole curve, leave eps out.", size=8
+        )
+    return figure
 
 
-def class_title(row: Row, index: str, name: str) -> str:
-    return f"{row[name][:80]} ({row[index]})" if row[name] else f"class {row[index]}"
+def class_title(index: int | None, name: str) -> str:
+    return f"{name[:80]} ({index})" if name else f"class {index}"
 
 
-def by_class(rows: Iterable[Row], budgeted: bool) -> list[dict[str, Any]]:
+def by_class(records: Iterable[EvaluationRecord], budgeted: bool) -> list[dict[str, Any]]:
     """The weakest class first."""
     counts = Counter[str]()
     distances: dict[str, list[float]] = {}
-    for row in rows:
-        if row["label"]:
-            counts[title := class_title(row, "label", "label_name")] += 1
-            right = distances.setdefault(title, [])
-            right += [float(row["closest"])] * (row["status"] in ("fooled", "not_fooled"))
+    for record in records:
+        if record.label is not None:
+            counts[title := class_title(record.label, record.label_name)] += 1
+            distances.setdefault(title, []).extend([record.closest] * record.attacked)
     lines = []
     for title, count in counts.items():
         robust, low, high = intervals.of_share(distances[title].count(float("inf")), count)

@@ -1,67 +1,85 @@
-"""report.html: one page that needs nothing else."""
+"""What the pages share: their templates, and examples as pictures."""
 
 import base64
 import io
-import shlex
-from collections.abc import Mapping
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
 from torch import Tensor
 
+from yoao.core.records import Record
 from yoao.data.pictures import to_picture
-from yoao.report.summary import circumstances, headline
 from yoao.store.files import write_whole
+from yoao.store.finished import Run
 from yoao.store.images import shown
-from yoao.store.run_folder import RunFolder
+from yoao.store.results import is_picture
+
+SMALL_SIDE = 128  # A narrower image is shown with sharp pixels.
 
 
-def write_attack_report(folder: RunFolder) -> None:
-    manifest = folder.manifest()
-    bounds = manifest["settings"]["bounds"]
-    render(
-        folder,
-        "attack.html",
-        figures=headline(folder.summary(), manifest),
-        circumstances=circumstances(manifest),
-        examples=[example(folder, row, bounds) for row in folder.rows() if row["original"]],
-    )
+def filled(template: str, **content: Any) -> str:
+    from jinja2 import Environment, PackageLoader, StrictUndefined, UndefinedError
 
-
-def render(folder: RunFolder, template: str, **content: Any) -> None:
-    manifest = folder.manifest()
-    command = shlex.join(["yoao", *manifest["arguments"]])
-    fill(
-        folder.path / "report.html", template, manifest=manifest, summary=folder.summary(),
-        command=command, **content,
-    )  # fmt: skip
-
-
-def fill(page: Path, template: str, **content: Any) -> None:
     pages = Environment(
         loader=PackageLoader("yoao.report"), autoescape=True, undefined=StrictUndefined
     )
-    write_whole(page, pages.get_template(template).render(**content).encode(errors="replace"))
+    try:
+        text = pages.get_template(template).render(**content)
+    except UndefinedError as error:
+        raise LookupError(str(error)) from error
+    return text.encode(errors="replace").decode()  # A file name need not be valid Unicode.
 
 
-def example(
-    folder: RunFolder, row: Mapping[str, str], bounds: tuple[float, float]
-) -> dict[str, Any]:
-    original, adversarial = (folder.load_image(row[key], bounds) for key in ("original", "image"))
-    difference, gain = difference_picture(original, adversarial)
-    return {
-        "id": row["id"],
-        "distance": float(row["distance"]),
-        "closest": float(row.get("closest", row["distance"])),
-        "gain": gain,
-        "before": caption(row["clean_name"], row["clean_class"], row["clean_confidence"]),
-        "after": caption(row["predicted_name"], row["predicted"], row["confidence"]),
-        "original": embedded(shown(original, original)),
-        "adversarial": embedded(shown(adversarial, original)),
-        "difference": embedded(difference),
-        "small": original.shape[-1] < 128,
-    }
+def write_page(path: Path, text: str) -> None:
+    write_whole(path, text.encode())
+
+
+@dataclass(frozen=True)
+class Example:
+    """A record's pictures, in [0, 1]. Without its original, there is no difference either."""
+
+    record: Record
+    adversarial: Tensor
+    original: Tensor | None = None
+    difference: Tensor | None = None
+    gain: float = 1
+
+    @classmethod
+    def of(cls, run: Run, record: Record, original: Tensor | None = None) -> "Example | None":
+        """None if the inputs are not pictures."""
+        if not is_picture((image := run.images[record.image]).shape):
+            return None
+        original = run.images[record.original] if record.original else original
+        low, high = run.settings["bounds"] or map(float, image.aminmax())
+        image = (image.float() - low) / (high - low or 1)
+        if original is None:
+            return cls(record, shown(image, image) if record.image.endswith("png") else image)
+        original = (original.float() - low) / (high - low or 1)
+        difference = difference_picture(original, image)
+        return cls(record, shown(image, original), shown(original, original), *difference)
+
+    @property
+    def small(self) -> bool:
+        return self.adversarial.shape[-1] < SMALL_SIDE
+
+    @property
+    def before(self) -> str:
+        record = self.record
+        return caption(record.clean_name, record.clean_class, record.clean_confidence)
+
+    @property
+    def after(self) -> str:
+        return caption(self.record.predicted_name, self.record.predicted, self.record.confidence)
+
+    def url(self, picture: str, longest: int = 224) -> str:
+        return embedded(getattr(self, picture), longest)
+
+
+def examples_of(run: Run, most: int) -> Iterator[Example]:
+    """One at a time, since a photo at full size is large."""
+    return filter(None, (Example.of(run, record) for record in run.shown(most)))
 
 
 def difference_picture(original: Tensor, adversarial: Tensor) -> tuple[Tensor, float]:
@@ -71,8 +89,8 @@ def difference_picture(original: Tensor, adversarial: Tensor) -> tuple[Tensor, f
     return 0.5 + gain * difference, gain
 
 
-def caption(name: str, index: str, confidence: str) -> str:
-    return f"{name or f'class {index}'}, {float(confidence):.1%}"
+def caption(name: str, index: int | None, confidence: float | None) -> str:
+    return (name or f"class {index}") + ("" if confidence is None else f", {confidence:.1%}")
 
 
 def embedded(image: Tensor, longest: int = 224) -> str:

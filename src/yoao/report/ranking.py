@@ -9,9 +9,10 @@ from typing import Any
 from yoao.core import intervals
 from yoao.core.errors import InputError
 from yoao.core.figures import budget_text
-from yoao.report.page import data_url, fill
-from yoao.report.plots import Curve, plot_curves
+from yoao.report.page import filled, write_page
+from yoao.report.plots import Curve, as_url, draw_curves, new_figure
 from yoao.report.summary import model_title
+from yoao.store.finished import Run
 from yoao.store.identity import changed_values
 from yoao.store.results import read_records
 from yoao.store.run_folder import RunFolder
@@ -26,7 +27,7 @@ def write_ranking(folders: Sequence[RunFolder], page: Path) -> list[str]:
     budgets = sorted(
         set.intersection(*({b["eps"] for b in s.get("budgets", ())} for s in summaries))
     )
-    curves = [Curve.of(f.rows(), summary) for f, summary in zip(folders, summaries, strict=True)]
+    curves = [Curve.of(Run.read(folder)) for folder in folders]
     runs = [
         {
             "path": str(folder.path),
@@ -40,11 +41,15 @@ def write_ranking(folders: Sequence[RunFolder], page: Path) -> list[str]:
     pairs = combinations(enumerate(folders, 1), 2)
     findings = [paired(a, b, budgets[-1] if budgets else None) for a, b in pairs]
     norm = folders[0].manifest()["settings"]["norm"]
-    fill(
-        page, "ranking.html", runs=runs, findings=findings, norm=norm,
-        budgets=[budget_text(eps) for eps in budgets], curve=data_url(plot_curves(curves, norm)),
+    attacks = folders[0].manifest()["command"] == "attack"
+    measured = "accuracy under its attack" if attacks else "accuracy"
+    draw_curves((figure := new_figure(5.6, 3.4)).subplots(), curves, norm, measured)
+    text = filled(
+        "ranking.html", inline=False, runs=runs, findings=findings, norm=norm, attacks=attacks,
+        budgets=[budget_text(eps) for eps in budgets], curve=as_url(figure),
         data=folders[0].manifest()["data"],
     )  # fmt: skip
+    write_page(page, text)
     return findings
 
 
@@ -64,11 +69,22 @@ def check_comparable(first: RunFolder, other: RunFolder) -> None:
             f"{first.path} and {other.path} have different threats ({found[0]}); "
             "run both with the same settings."
         )
-    if a["identity"]["data"] != b["identity"]["data"]:
+    if not same_inputs(first, other):
         raise InputError(
             f"{first.path} and {other.path} have different inputs; "
             "run both with the same --data and --limit."
         )
+
+
+def same_inputs(first: RunFolder, other: RunFolder) -> bool:
+    """A run that was saved from memory knows its inputs in another way than one from files."""
+    a, b = first.manifest()["identity"], other.manifest()["identity"]
+    if a.get("choice") != b.get("choice"):
+        return False
+    if shared := a.keys() & b.keys() & {"data", "data sums"}:
+        return all(a[key] == b[key] for key in shared)
+    ours, theirs = ([(r.id, r.label) for r in read_records(folder)] for folder in (first, other))
+    return ours == theirs
 
 
 def paired(a: tuple[int, RunFolder], b: tuple[int, RunFolder], eps: float | None) -> str:
@@ -92,6 +108,8 @@ def paired(a: tuple[int, RunFolder], b: tuple[int, RunFolder], eps: float | None
         wins, losses, count = wins + (ours > theirs), losses + (ours < theirs), count + 1
     decided = abs(wins - losses) - 1 > intervals.Z * math.sqrt(wins + losses)
     outcome = f"run {first if wins > losses else second} is more robust" if decided else "undecided"
+    if decided and one.manifest()["command"] == "attack":
+        outcome += " to its attack"
     if eps is None:
         return f"{title}: {outcome}. The first is further on {wins} inputs, the second on {losses}."
     gap = 100 * (wins - losses) / count

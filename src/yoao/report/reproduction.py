@@ -1,10 +1,14 @@
 """The table and the page of `yoao reproduce`."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from yoao.report.page import data_url, render
-from yoao.store.run_folder import RunFolder
+from yoao.report.page import data_url
+from yoao.report.plots import new_figure
+from yoao.store.finished import Run
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 FIGURES = {
     "figure6.png": "Figure 6: max-iter on the weak models",
@@ -39,14 +43,28 @@ def clamp_finding(summary: Mapping[str, Any]) -> str:
     )
 
 
-def write_reproduction_report(folder: RunFolder) -> None:
-    summary = folder.summary()
-    files = {title: folder.path / name for name, title in FIGURES.items()}
-    render(
-        folder,
-        "reproduce.html",
-        table=[cells(line) for line in summary["table"]],
-        clamp=clamp_finding(summary),
-        pictures=[(title, data_url(f.read_bytes())) for title, f in files.items() if f.exists()],
-        circumstances=[("Model", title) for title in summary["models"]],
-    )
+def content(run: Run, most: int) -> dict[str, Any]:
+    assert run.folder
+    files = {title: run.folder.path / name for name, title in FIGURES.items()}
+    return {
+        "table": [cells(line) for line in run.summary["table"]],
+        "clamp": clamp_finding(run.summary),
+        "pictures": [(title, data_url(f.read_bytes())) for title, f in files.items() if f.exists()],
+        "circumstances": [("Model", title) for title in run.summary["models"]],
+    }
+
+
+def plot_table(run: Run) -> "Figure":
+    """Table 1's success rates, beside the paper's."""
+    table = run.summary["table"]
+    axes = (figure := new_figure(6, 1 + 0.3 * len(table))).subplots()
+    names = [f"{line['method']}, {line['data']}" for line in table]
+    for key, style, label in (
+        ("success_rate", "o", "measured"),
+        ("paper_success_rate", "x", "paper"),
+    ):
+        axes.plot([line[key] and 100 * line[key] for line in table], names, style, label=label)
+    axes.set(xlabel="success rate, %", xlim=(0, 102))
+    axes.invert_yaxis()
+    axes.legend(frameon=False)
+    return figure

@@ -29,13 +29,13 @@ def summarize(records: Iterable[Record], labelled: bool, seconds: float) -> dict
     return {
         "count": count,
         **{status: counts[status] for status in STATUSES},
-        "clean_accuracy": right / count if labelled else None,
+        "clean_accuracy": share(right, count) if labelled else None,
         "success_rate": share(counts["fooled"], attacked),
         "median_distance": median if math.isfinite(median) else None,
         "mean_l2": share(l2, counts["fooled"]),
         **{f"mean_{cost}": share(total, attacked) for cost, total in totals.items()},
         "seconds": seconds,
-        "seconds_per_image": seconds / count,
+        "seconds_per_image": seconds / max(count, 1),
     }
 
 
@@ -57,11 +57,15 @@ def headline(summary: Mapping[str, Any], manifest: Mapping[str, Any]) -> list[tu
         ),
         ("L2", show("mean_l2", ".4g"), "mean over the successes"),
         ("Steps", show("mean_steps", ".2f"), f"passes per image: {passes}"),
-        ("Time per image", f"{summary['seconds_per_image'] * 1000:.1f} ms", "reading to saving"),
+        (
+            "Time per image",
+            f"{summary['seconds_per_image'] * 1000:.1f} ms",
+            "from reading to the result",
+        ),
         (
             f"Median distance ({norm})",
             show("median_distance", ".4g", "infinite" if attacked else "none"),
-            "failures count as infinite",
+            "of this attack's examples; failures count as infinite",
         ),
         (
             "Clean accuracy",
@@ -88,10 +92,13 @@ def circumstances(manifest: Mapping[str, Any]) -> list[tuple[str, str]]:
     options = f"effort {settings['effort']:g}" if "effort" in settings else options
     budgets = settings.get("budgets") or [settings["eps"]]
     budget = "no budget" if None in budgets else f"budget {', '.join(map(budget_text, budgets))}"
-    grid = (
-        f"{(levels - 1).bit_length()}-bit grid" if (levels := settings["levels"]) else "continuous"
+    levels, targets = settings["levels"], settings["targets"]
+    grid = {None: "continuous", "auto": "on the inputs' grid, if any"}.get(levels)
+    grid = grid or (
+        f"{levels} levels" if levels & (levels - 1) else f"{levels.bit_length() - 1}-bit grid"
     )
-    goal = "any other class" if settings["targets"] is None else f"class {settings['targets']}"
+    goal = "any other class" if targets is None else f"class {targets}"
+    goal = goal if isinstance(targets, int | None) else "a class for each input"
     if settings["confidence"]:
         goal += f", with a probability of at least {settings['confidence']:g}"
     return [
