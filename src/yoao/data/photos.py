@@ -1,23 +1,15 @@
-"""A few free photos, which scikit-image ships."""
+"""Three free photos, for a first run. They are scikit-image's samples, made smaller."""
 
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
-from importlib.resources import files
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 CREDITS = {
-    "chelsea.png": "Stefan van der Walt, CC0",
-    "coffee.png": "Rachel Michetti, CC0",
+    "chelsea.jpg": "Stefan van der Walt, CC0",
+    "coffee.jpg": "Rachel Michetti, CC0",
     "rocket.jpg": "SpaceX, public domain",
 }
-TITLE = "photos from scikit-image: " + "; ".join(f"{n} ({maker})" for n, maker in CREDITS.items())
+TITLE = "sample photos: " + "; ".join(f"{name} ({maker})" for name, maker in CREDITS.items())
 
 
-@contextmanager
-def sample_photos() -> Iterator[Path]:
-    with TemporaryDirectory() as folder:
-        for name in CREDITS:
-            shutil.copy(str(files("skimage") / "data" / name), folder)
-        yield Path(folder)
+def sample_photos() -> AbstractContextManager[Path]:
+    return nullcontext(Path(__file__).with_name("samples"))
