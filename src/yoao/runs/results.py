@@ -281,7 +281,7 @@ class Comparison(View):
 class Reproduction(View):
     """What `yoao reproduce` measured, beside the paper's figures."""
 
-    table: list[dict[str, Any]]
+    table: list[dict[str, Any]] = field(repr=False)
 
     def to_pandas(self) -> Any:
         """A DataFrame with the rows of table1.csv. It needs pandas."""

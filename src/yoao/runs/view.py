@@ -2,13 +2,13 @@
 
 import hashlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from yoao.core.errors import InputError
-from yoao.core.records import OBJECT_COUNTS, Record
+from yoao.core.records import OBJECT_COUNTS, Box, Record
 from yoao.report import pages
 from yoao.report.summary import summarize
 from yoao.store.finished import Run, StoredFiles
@@ -92,9 +92,18 @@ def part_of(run: Run, places: Sequence[int]) -> Run:
         summary |= dict.fromkeys(PRECISIONS)
         summary |= {name: sum(getattr(r, name) or 0 for r in records) for name in OBJECT_COUNTS}
         summary["no_objects"] = sum(record.status == "no_objects" for record in records)
-    ids = {record.id for record in records}
-    boxes = [box for box in run.boxes if box.id in ids]
-    return Run(manifest, summary, records, run.images, boxes)
+    return Run(manifest, summary, records, run.images, BoxesOf(run.boxes, {r.id for r in records}))
+
+
+@dataclass(frozen=True)
+class BoxesOf:
+    """Sifted only when they are shown, so that indexing does not go through all of a run's."""
+
+    boxes: Iterable[Box]
+    ids: set[str]
+
+    def __iter__(self) -> Iterator[Box]:
+        return (box for box in self.boxes if box.id in self.ids)
 
 
 def as_attack(run: Run) -> Run:
