@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import starmap
 from typing import Any
 
 from yoao.core.diagnostics import Diagnostics
@@ -38,8 +39,11 @@ class Outcome:
         fields |= {"id": ids, "status": result.status, **self.columns}
         for name, index in NAMED_CLASSES.items():
             fields[name] = [class_name(class_names, value) for value in fields[index]]
-        rows = zip(*fields.values(), strict=True)
-        return [self.kind(**dict(zip(fields, row, strict=True))) for row in rows]
+        fields["image"] = fields["original"] = [""] * len(ids)
+        ordered = [fields.pop(name, [None] * len(ids)) for name in self.kind.__match_args__]
+        if fields:
+            raise KeyError(*fields)
+        return list(starmap(self.kind, zip(*ordered, strict=True)))
 
 
 NAMED_CLASSES = {"label_name": "label", "clean_name": "clean_class", "predicted_name": "predicted"}

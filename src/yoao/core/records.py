@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 
-@dataclass(slots=True, kw_only=True)
+@dataclass(slots=True)
 class Record:
     """The fields are the columns, in their order. docs/run-folder.md describes each."""
 
@@ -13,7 +13,7 @@ class Record:
     predicted: int | None
     status: str
     distance: float
-    image: str = ""
+    image: str
     l2: float | None
     clean_name: str
     predicted_name: str
@@ -22,7 +22,7 @@ class Record:
     steps: int
     forwards: int
     backwards: int
-    original: str = ""
+    original: str
     label_name: str
 
     @property
@@ -35,7 +35,7 @@ class Record:
         return self.distance
 
 
-@dataclass(slots=True, kw_only=True)
+@dataclass(slots=True)
 class EvaluationRecord(Record):
     closest: float
     budget: float | None
@@ -51,12 +51,12 @@ class EvaluationRecord(Record):
         return self.status == "not_fooled" or (self.status == "fooled" and (self.budget or 0) > eps)
 
 
-@dataclass(slots=True, kw_only=True)
+@dataclass(slots=True)
 class SceneRecord(Record):
-    objects: int | None = None
-    objects_left: int | None = None
-    clean_detections: int | None = None
-    detections: int | None = None
+    objects: int | None
+    objects_left: int | None
+    clean_detections: int | None
+    detections: int | None
 
 
 OBJECT_COUNTS = "objects", "objects_left", "clean_detections", "detections"

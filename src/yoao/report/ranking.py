@@ -9,10 +9,11 @@ from typing import Any
 from yoao.core import intervals
 from yoao.core.errors import InputError
 from yoao.core.figures import budget_text
+from yoao.data.depth import SHALLOW
 from yoao.report.page import filled, write_page
 from yoao.report.plots import Curve, as_url, draw_curves, new_figure
 from yoao.report.summary import model_title
-from yoao.store.finished import Run
+from yoao.store.finished import SUMS, Run
 from yoao.store.identity import changed_values
 from yoao.store.results import read_records
 from yoao.store.run_folder import RunFolder
@@ -77,14 +78,23 @@ def check_comparable(first: RunFolder, other: RunFolder) -> None:
 
 
 def same_inputs(first: RunFolder, other: RunFolder) -> bool:
-    """A run that was saved from memory knows its inputs in another way than one from files."""
+    """By their digests, or if those are of two kinds, by the ids, labels and kept originals."""
     a, b = first.manifest()["identity"], other.manifest()["identity"]
     if a.get("choice") != b.get("choice"):
         return False
-    if shared := a.keys() & b.keys() & {"data", "data sums"}:
-        return all(a[key] == b[key] for key in shared)
-    ours, theirs = ([(r.id, r.label) for r in read_records(folder)] for folder in (first, other))
-    return ours == theirs
+    if a["data"].startswith(SUMS) == b["data"].startswith(SUMS):
+        return a["data"] == b["data"]
+    one, two = Run.read(first), Run.read(other)
+    if one.summary["count"] != two.summary["count"]:
+        return False
+    for ours, theirs in zip(one.records, two.records, strict=True):
+        if (ours.id, ours.label) != (theirs.id, theirs.label):
+            return False
+        if ours.original and theirs.original:
+            x, y = one.images[ours.original], two.images[theirs.original]
+            if x.shape != y.shape or (x - y).abs().max() > x.abs().max() / (SHALLOW - 1):
+                return False
+    return True
 
 
 def paired(a: tuple[int, RunFolder], b: tuple[int, RunFolder], eps: float | None) -> str:

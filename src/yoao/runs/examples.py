@@ -99,9 +99,6 @@ class Examples:
             raise AttributeError(name)
         return getattr(self[:], name)
 
-    def __sub__(self, other: Any) -> Tensor:
-        return self[:] - other
-
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         def read(value: Any) -> Any:
@@ -110,3 +107,12 @@ class Examples:
             return value[:] if isinstance(value, cls) else value
 
         return func(*read(args), **{name: read(value) for name, value in (kwargs or {}).items()})
+
+
+def on_the_tensor(operator: str) -> Callable[..., Any]:
+    return lambda self, *others: getattr(self[:], operator)(*others)
+
+
+# Python looks for operators on the class, where __getattr__ is not asked.
+for name in "add radd sub rsub mul rmul truediv neg eq ne lt le gt ge".split():  # noqa: SIM905
+    setattr(Examples, f"__{name}__", on_the_tensor(f"__{name}__"))

@@ -368,7 +368,7 @@ def evaluation_of(
         budgets={line["eps"]: line["robust_accuracy"] for line in summary["budgets"]},
         # The first release gave one with budgets too, where it is not the least distance.
         median_distance=None if summary["budgets"] else summary["median_distance"],
-        checks=[Check(**check) for check in summary["checks"]],
+        checks=[Check(**check | {"inputs": list(check["inputs"])}) for check in summary["checks"]],
         _nearest=cache(partial(nearest, result)) if nearest and summary["budgets"] else None,
         _run=run,
     )  # fmt: skip

@@ -60,7 +60,9 @@ class View:
                 raise InputError(
                     f"{folder.path} holds a run already; name a new folder, or pass overwrite=True."
                 )
-            folder.open({"identity": {}} | run.manifest, overwrite)
+            folder.open(
+                run.manifest | {"identity": run.manifest.get("identity", {"data": None})}, overwrite
+            )
             run.write(folder)
             pages.write_report(folder)
         return folder.path

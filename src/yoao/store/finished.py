@@ -27,6 +27,7 @@ from yoao.store.run_folder import RunFolder
 ORIGINALS_SAVED = 12  # for the report's pictures
 # In memory more are kept, so that most results can show any row, but never enough to matter.
 ORIGINALS_HELD, ORIGINALS_BYTES = 256, 32 << 20
+SUMS = "sums "  # begins the digest of inputs that were in memory
 
 
 class Images(Protocol):
@@ -243,7 +244,7 @@ class Collector:
                 boxes += boxes_of(record.id, details, self.class_names)
         else:
             result = Result.joined(self._results)
-        known = {"identity": {"data sums": self._sums.hexdigest()}, **manifest}
+        known = {"identity": {"data": SUMS + self._sums.hexdigest()}, **manifest}
         known["settings"] = known["settings"] | {"levels": result.levels}
         images = HeldImages(result.adversarial, self._places, originals)
         run = Run(known, dict(summary), self.records, images, boxes, result=result)
