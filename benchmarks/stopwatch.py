@@ -15,9 +15,9 @@ PARTS = {
     "yoao.core.oracle:input_gradient": "passes",
     "yoao.attacks.runner:Runner.run": "run",
     "yoao.data.imageset:ImageSet.read": "decoding",
-    "yoao.cli.chunks:ChunkRun._store": "writing",
-    "yoao.cli.chunks:ChunkRun._assemble": "report",
-    "yoao.report.page:render": "report",
+    "yoao.runs.chunks:ChunkRun._store": "writing",
+    "yoao.runs.chunks:ChunkRun._assemble": "report",
+    "yoao.report.pages:page": "report",
 }
 seconds, running = Counter(), threading.Event()
 

@@ -12,9 +12,7 @@ from pathlib import Path
 
 import torch
 
-import yoao.cli.attack
-import yoao.cli.compare
-import yoao.cli.evaluate  # noqa: F401
+import yoao.cli.commands  # noqa: F401
 from yoao.cli.app import main
 
 

@@ -13,8 +13,7 @@ import peers
 import toys
 import yoao
 import zoo
-from yoao.cli.attack import run_attack
-from yoao.cli.demo import run_demo
+from yoao.cli import commands
 from yoao.cli.options import AttackOptions, DemoOptions
 
 pytestmark = pytest.mark.real
@@ -54,7 +53,9 @@ def test_data_sets_load_as_published(path, reference):
 
 def test_imagenet_photos_from_the_command(tmp_path):
     spec = "timm:resnet18.tv_in1k"
-    run_attack(AttackOptions(model=spec, data=zoo.data_root() / "imagenet", out=tmp_path, limit=10))
+    commands.attack(
+        AttackOptions(model=spec, data=zoo.data_root() / "imagenet", out=tmp_path, limit=10)
+    )
     with (tmp_path / "results.csv").open() as file:
         rows = list(csv.DictReader(file))
     model, (images, labels) = zoo.resnet18(), zoo.imagenet(slice(10))
@@ -69,7 +70,7 @@ def test_imagenet_photos_from_the_command(tmp_path):
 def test_the_demo_never_overwrites_its_last_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "yoao-demo").mkdir()
-    run_demo(DemoOptions())
+    commands.demo(DemoOptions())
     assert json.loads((tmp_path / "yoao-demo-2/summary.json").read_text())["fooled"] == 3
     assert "SpaceX" in (tmp_path / "yoao-demo-2/report.html").read_text()
 

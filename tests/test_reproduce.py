@@ -12,9 +12,9 @@ from PIL import Image
 
 import toys
 import yoao
-from yoao.cli import reproduce
 from yoao.cli.app import main
 from yoao.runs.reproduction import models
+from yoao.runs.reproduction import run as reproduce
 from yoao.runs.reproduction.experiments import Subject
 from yoao.training.loop import Loop, Schedule
 

@@ -7,19 +7,22 @@ from yoao.core.errors import AttackWarning, InputError
 
 if TYPE_CHECKING:
     from yoao import losses
-    from yoao.core.result import Result
     from yoao.data.load import load_data
-    from yoao.detection.result import Detection
-    from yoao.evaluation.verdict import Evaluation
     from yoao.models.load import load_model
-    from yoao.runs.api import attack, detect, evaluate, train, universal
-    from yoao.training.trainer import Training
-    from yoao.training.universal import Universal
+    from yoao.runs.api import attack, compare, detect, evaluate, report, train, universal
+    from yoao.runs.load import load_run
+    from yoao.runs.results import Comparison, Detection, Evaluation, Result, Training, Universal
 
 __all__ = [
-    "AttackWarning", "Detection", "Evaluation", "InputError", "Result", "Training", "Universal",
-    "attack", "detect", "evaluate", "load_data", "load_model", "losses", "train", "universal",
+    "AttackWarning", "Comparison", "Detection", "Evaluation", "InputError", "Result", "Training",
+    "Universal", "attack", "compare", "detect", "evaluate", "load_data", "load_model", "load_run",
+    "losses", "report", "train", "universal",
 ]  # fmt: skip
+_HOMES = {"load_data": "data.load", "load_model": "models.load", "load_run": "runs.load"}
+
+# `yoao.report` is the function. A package takes its name only at its first import, which is this.
+import_module("yoao.report")
+globals().pop("report", None)
 
 
 def __getattr__(name: str) -> Any:
@@ -28,8 +31,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'yoao' has no attribute {name!r}")
     if name == "losses":
         return import_module("yoao.losses")
-    homes = {"load_data": "yoao.data.load", "load_model": "yoao.models.load"}
-    return getattr(import_module(homes.get(name, "yoao.runs.api")), name)
+    return getattr(import_module(f"yoao.{_HOMES.get(name, 'runs.api')}"), name)
 
 
 def __dir__() -> list[str]:

@@ -45,11 +45,11 @@ def tell(message: str) -> None:
 
 
 def add_command(name: str, fields: type) -> None:
-    """`yoao NAME` takes the fields of a dataclass, and hands it to cli/NAME.py's `run_NAME`."""
+    """`yoao NAME` takes the fields of a dataclass, and hands it to that function of commands.py."""
 
     def from_keywords(**values: Any) -> None:
         try:
-            run = getattr(import_module(f"yoao.cli.{name}"), f"run_{name}")
+            run = getattr(import_module("yoao.cli.commands"), name)
             status, message = launch(run, fields(**{key: literal(v) for key, v in values.items()}))
         except (Exception, SystemExit):
             # Not bad input, but a fault in the model's code or in ours, which the trace locates.
@@ -64,15 +64,8 @@ def add_command(name: str, fields: type) -> None:
     app.command(name, help=fields.__doc__)(from_keywords)
 
 
-add_command("attack", options.AttackOptions)
-add_command("evaluate", options.EvaluateOptions)
-add_command("compare", options.CompareOptions)
-add_command("detect", options.DetectOptions)
-add_command("train", options.TrainOptions)
-add_command("universal", options.UniversalOptions)
-add_command("report", options.ReportOptions)
-add_command("reproduce", options.ReproduceOptions)
-add_command("demo", options.DemoOptions)
+for name in "attack evaluate compare detect train universal report reproduce demo".split():  # noqa: SIM905
+    add_command(name, getattr(options, f"{name.title()}Options"))
 
 
 def main() -> None:

@@ -1,16 +1,14 @@
-"""Runs a command: here, or with --workers in several processes under torchrun's own agent."""
+"""Runs a command, here or in --workers processes, and gives its exit status."""
 
-import logging
 import os
-import signal
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from yoao.core.errors import InputError, brief, inert
 
 STOPPED = "Stopped. The same command goes on from what is stored."
-RESTARTS = 3
 CRASHED = 3  # the exit status; Python's own, 1, means "below the floor" here
 MOST_WORKERS = 256
 Run = Callable[[Any], int | None]
@@ -46,36 +44,15 @@ def launch(run: Run, options: Any) -> tuple[int, str]:
     if workers == 1 or "TORCHELASTIC_RUN_ID" in os.environ:
         return attempt(run, options)
 
-    import torch
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-    from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-    config = LaunchConfig(
-        min_nodes=1, max_nodes=1, nproc_per_node=workers, run_id=f"yoao-{os.getpid()}",
-        rdzv_backend="c10d", rdzv_endpoint="127.0.0.1:0", local_addr="127.0.0.1",
-        max_restarts=RESTARTS,
-        # A fork keeps the imports, which take seconds.
-        start_method="fork" if sys.platform == "linux" else "spawn",
-    )  # fmt: skip
-    if os.name == "posix" and signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # under nohup
-        config.signals_to_handle = "SIGTERM,SIGINT,SIGQUIT"
-    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
-    threads = max(torch.get_num_threads() // workers, 1)
-    try:
-        outcomes = elastic_launch(config, work)(run, options, threads)
+    from yoao.runs.workers import RESTARTS, in_workers
+
+    try:  # Bad input is an answer, not a crash, so that the workers are not started again.
+        return max(in_workers(partial(attempt, run, options), workers))
     except SignalException as stop:
         return 128 + stop.sigval, STOPPED
     except ChildFailedError as error:
         print_report(str(error))
         return CRASHED, f"Workers died {RESTARTS + 1} times; run the command again to go on."
-    return max(outcomes.values())
-
-
-def work(run: Run, options: Any, threads: int) -> tuple[int, str]:
-    """Bad input is an answer, not a crash, so that the agent does not start the workers again."""
-    import torch
-
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # A fork has the agent's handler.
-    torch.set_num_threads(threads)
-    return attempt(run, options)

@@ -102,7 +102,8 @@ class CompareOptions(MethodOptions):
     """Run several methods on the same images, and set them side by side."""
 
     methods: Annotated[str, option("Such as once,tight,pgd.", "A,B,C")]
-    transfer: Annotated[str | None, option("Also try the examples on this model.", "SPEC")] = None
+    transfer: Annotated[list[str] | None, option("Also try the examples on it.", "SPEC")] = None
+    eps: Annotated[str | None, option("Such as 8/255, or 2/255,8/255.", "E", ATTACK)] = None
 
 
 @dataclass(frozen=True, kw_only=True)

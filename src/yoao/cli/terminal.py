@@ -1,13 +1,14 @@
 """What a command prints when it is done."""
 
 import os
-from collections.abc import Iterable
 
+from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from yoao.core.errors import inert
+from yoao.runs.digest import digest_of
 from yoao.store.run_folder import RunFolder
 
 
@@ -25,25 +26,21 @@ def say(text: str, style: str = "", stderr: bool = False) -> None:
     Terminal(highlight=False, stderr=stderr).print(printable(text, style), soft_wrap=True)
 
 
-def figure_table(figures: Iterable[tuple[str, str, str]]) -> Table:
+def print_run(folder: RunFolder) -> None:
+    with folder.showing():
+        digest = digest_of(folder)
     table = Table.grid(padding=(0, 2))
-    for name, value, explanation in figures:
-        table.add_row(printable(name), printable(value, "bold"), printable(explanation, "dim"))
-    return table
-
-
-def show(
-    folder: RunFolder,
-    circumstances: Iterable[tuple[str, str]],
-    table: Table,
-    verdict: str | None = None,
-    warnings: Iterable[str] = (),
-) -> None:
-    for name, text in circumstances:
-        say(f"{name}: {text}", "dim")
+    if digest.headings:
+        table = Table(*digest.headings, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+        table.caption = digest.caption
+    for row in digest.rows:
+        table.add_row(*(row if digest.headings else map(printable, row, ("", "bold", "dim"))))
+    for line in digest.circumstances:
+        say(line, "dim")
     Terminal(highlight=False, markup=False).print("", table, "")
-    if verdict:
-        say(verdict, "bold")
-    for note in (*folder.summary()["notes"], *warnings):
-        say(f"Warning: {note}", "yellow")
-    say(f"Report: {folder.path / 'report.html'}")
+    if digest.verdict:
+        say(digest.verdict, "bold")
+    for warning in digest.warnings:
+        say(f"Warning: {warning}", "yellow")
+    for name, path in digest.files.items():
+        say(f"{name}: {path}")

@@ -1,20 +1,14 @@
 """From the text of an option to its value."""
 
 import json
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from yoao.attacks.config import Levels
 from yoao.core.classifier import Normalize
-from yoao.core.errors import InputError, brief
-from yoao.data.classes import is_index, look_up
-from yoao.data.depth import SHALLOW
-from yoao.data.pictures import as_shares, open_picture, with_channels
+from yoao.core.errors import InputError
+from yoao.runs.reading import paths_in
 
 
 def numbers(text: str, option: str, example: str) -> tuple[float, ...]:
@@ -22,10 +16,6 @@ def numbers(text: str, option: str, example: str) -> tuple[float, ...]:
         return tuple(float(part) for part in text.split(","))
     except ValueError:
         raise InputError(f"{option} cannot be read from {text!r}; write it as {example}.") from None
-
-
-def parse_bounds(text: str) -> Any:
-    return numbers(text, "--bounds", "0,255")
 
 
 def parse_normalize(text: str | None) -> Normalize | None:
@@ -37,24 +27,16 @@ def parse_normalize(text: str | None) -> Normalize | None:
 
 
 def parse_levels(text: str) -> Levels:
-    """`Job.on_grid` replaces "auto" by the levels of the data's files."""
-    choices: dict[str, Levels] = {"auto": "auto", "256": SHALLOW, "none": None}
+    choices: dict[str, Levels] = {"auto": "auto", "256": 256, "none": None}
     if text.lower() not in choices:
-        raise InputError(
-            f"--levels must be auto, as in the data's files, 256 or none; not {text!r}."
-        )
+        raise InputError(f"--levels must be auto (the files' grid), 256 or none; not {text!r}.")
     return choices[text.lower()]
 
 
-def parse_target(text: str | None, names: Sequence[str], ids: Sequence[str] | None) -> int | None:
-    if text is None:
-        return None
-    for table in names, ids or ():
-        if index := look_up([text], table):
-            return index[text]
-    if is_index(text):
-        return int(text)
-    raise InputError(f"The model has no single class named {text!r}; give the target's index.")
+def parse_budgets(text: str | None) -> list[str]:
+    if "0" in (budgets := text.split(",") if text else [])[:-1]:
+        raise InputError(f"--eps {text} could be a list or hold a decimal comma; write a point.")
+    return budgets
 
 
 def parse_options(pairs: Sequence[str] | None) -> dict[str, Any]:
@@ -68,18 +50,18 @@ def parse_options(pairs: Sequence[str] | None) -> dict[str, Any]:
     return options
 
 
-def parse_device(text: str | None) -> torch.device:
-    try:
-        device = torch.device(text or ("cuda" if torch.cuda.is_available() else "cpu"))
-        if device == torch.device("cuda") and torch.cuda.is_available():  # a GPU for each worker
-            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
-        (trial := torch.zeros(1, device=device)).cpu()  # The meta device holds no values.
-        return trial.device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise InputError(
-            f"The device {text!r} cannot be used ({brief(error)}); try cpu."
-        ) from error
+def by_method(pairs: Sequence[str] | None, methods: Sequence[str]) -> dict[str, dict[str, Any]]:
+    options: dict[str, dict[str, Any]] = {name: {} for name in methods}
+    for key, value in parse_options(pairs).items():
+        method, _, option = key.rpartition(".")
+        if (method := method.replace("_", "-")) not in options:
+            raise InputError(f"--option {key} names none of --methods; write it as pgd.steps=40.")
+        options[method][option] = value
+    return options
 
 
-def read_mask(path: Path | None) -> Tensor | None:
-    return None if path is None else as_shares(with_channels(open_picture(path), 1)) > 0.5
+def named_paths(options: Any) -> list[Path]:
+    own = vars(options)
+    specs = own["model"], own.get("substitute"), *(own.get("transfer") or ())
+    paths = [v.expanduser() for name, v in own.items() if isinstance(v, Path) and name != "out"]
+    return paths + [path for spec in specs if spec for path in paths_in(spec)]

@@ -39,6 +39,8 @@ class ImageSet(Dataset[Tensor | tuple[Tensor, int]]):
     # If that split was not asked for: the training split, and the whole of this one.
     divided: Callable[[], tuple["ImageSet", "ImageSet"]] | None = None
     numbered_folders: Sequence[str] = ()  # sorted as text, while the labels are their numbers
+    given: bool = False  # the caller's own tensors, whose number format stays
+    on_grid: bool | None = None  # whether all entries are whole levels, if that is known
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -59,7 +61,7 @@ class ImageSet(Dataset[Tensor | tuple[Tensor, int]]):
         if not inputs.is_floating_point():
             low, high = self.bounds
             inputs = inputs.float().mul_(high - low).div_(self.levels - 1).add_(low)
-        inputs = inputs.float()
+        inputs = inputs if self.given else inputs.float()
         if self.unreadable:
             inputs[[self.ids[row] in self.unreadable for row in rows]] = torch.nan
         return Samples(inputs, None if self.labels is None else self.labels[list(rows)])

@@ -112,8 +112,12 @@ def from_memory(items: Any) -> tuple[ImageSet, list[Any] | None]:
     def pixels(rows: Sequence[int]) -> Tensor:
         return torch.stack([as_image(items[row][0] if paired else items[row]) for row in rows])
 
+    def source(row: int) -> bytes:
+        image = pixels([row]).float().cpu()
+        return f"{tuple(image.shape)}".encode() + image.numpy().tobytes()
+
     ids = [str(row) for row in range(len(items))]
-    data = ImageSet(ids, None, pixels([0]).shape[1:], pixels, bytes, "none", own_sizes=True)
+    data = ImageSet(ids, None, pixels([0]).shape[1:], pixels, source, "none", own_sizes=True)
     return data, [items[row][1] for row in range(len(items))] if paired else None
 
 

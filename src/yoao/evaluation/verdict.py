@@ -1,19 +1,14 @@
 """An evaluation's figures, from its records and diagnostics alone."""
 
-import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, replace
 from typing import Any
-
-from torch import Tensor
 
 from yoao.core import intervals
 from yoao.core.diagnostics import Diagnostics
-from yoao.core.errors import InputError
 from yoao.core.figures import budget_text
 from yoao.core.records import EvaluationRecord
-from yoao.core.result import Result
 from yoao.evaluation.checks import (
     Check,
     clean_accuracy_check,
@@ -119,66 +114,3 @@ def stages(diagnostics: Diagnostics) -> list[dict[str, Any]]:
         }
         for name in names
     ]
-
-
-@dataclass(frozen=True, repr=False)
-class Evaluation:
-    """What `evaluate` found. docs/evaluating.md describes each field."""
-
-    verdict: str
-    reliable: bool
-    passed: bool | None
-    clean_accuracy: float | None
-    clean_interval: tuple[float, float] | None
-    robust_accuracy: float | None
-    robust_interval: tuple[float, float] | None
-    budgets: dict[float, float]
-    median_distance: float | None
-    eight_bit: int | None
-    checks: list[Check]
-    stages: list[dict[str, Any]]
-    result: Result
-    # The least distance of each input, from a search that is run when it is first needed.
-    _nearest: Callable[[], Tensor] | None = field(default=None, compare=False)
-
-    def __repr__(self) -> str:
-        return f"Evaluation({self.verdict})"
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_nearest": None}  # The model stays behind.
-
-    def accuracy_at(self, distance: float) -> float:
-        """The share of the inputs that are right, and hold within `distance`.
-
-        After a run with budgets, the first call for another distance searches the broken inputs
-        for their nearest examples, so the model must be as it was.
-
-        Raises:
-            InputError: `distance` is beyond the largest budget, where nothing was searched.
-        """
-        for eps, accuracy in self.budgets.items():
-            if math.isclose(distance, eps, rel_tol=1e-6):
-                return accuracy
-        distances = self.result.distance
-        if self.budgets and distance > 0:
-            if distance > max(self.budgets) or self._nearest is None:
-                raise InputError(
-                    f"Nothing was searched at a distance of {budget_text(distance)}; add it to "
-                    "eps, or leave eps out for the whole curve."
-                )
-            distances = self._nearest()
-        valid = [status != "invalid" for status in self.result.status]
-        return int((distances.cpu() > distance * (1 + 1e-5))[valid].sum()) / len(valid)
-
-    @classmethod
-    def of(
-        cls, figures: Mapping[str, Any], result: Result, nearest: Callable[[], Tensor] | None = None
-    ) -> "Evaluation":
-        own = {
-            "clean_interval": figures["clean_interval"] and tuple(figures["clean_interval"]),
-            "budgets": {line["eps"]: line["robust_accuracy"] for line in figures["budgets"]},
-            "checks": [Check(**check) for check in figures["checks"]],
-            "result": result,
-            "_nearest": nearest,
-        }
-        return cls(**{field.name: {**figures, **own}[field.name] for field in fields(cls)})

@@ -144,12 +144,17 @@ def complete(kind: Any, name: str | None, title: object, **options: Any) -> nn.M
     return network
 
 
+def has_settings_files(model: Any) -> bool:
+    network = model.network if isinstance(model, Pretrained | HuggingFaceDetector) else model
+    return hasattr(network, "save_pretrained") and hasattr(network, "base_model_prefix")
+
+
 def settings_files(model: Any, dtype: torch.dtype, class_names: Sequence[str]) -> dict[str, str]:
     """The files that `from_pretrained` needs beside the weights. None for any other model."""
+    if not has_settings_files(model):
+        return {}
     ours = isinstance(model, Pretrained | HuggingFaceDetector)
     network = model.network if ours else model
-    if not hasattr(network, "save_pretrained") or not hasattr(network, "base_model_prefix"):
-        return {}
     config = deepcopy(network.config)
     config.architectures, config.dtype = [type(network).__name__], dtype
     if len(class_names) == config.num_labels and config.id2label.get(0) == "LABEL_0":

@@ -2,12 +2,10 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from yoao.core import intervals
 from yoao.core.figures import budget_text
-from yoao.core.records import Record
 from yoao.report.page import Example
 from yoao.report.plots import as_url, new_figure
 from yoao.report.summary import circumstances
@@ -17,28 +15,6 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 INPUTS_SHOWN = 6
-
-
-def figures(
-    name: str, summary: Mapping[str, Any], settings: Mapping[str, Any], records: Iterable[Record],
-    verdicts: Mapping[str, Sequence[bool | None]],
-) -> dict[str, Any]:  # fmt: skip
-    """One line of compare.csv. `verdicts` has each judge's, with None where it does not count."""
-    attacked = [record for record in records if record.attacked]
-    estimates = {
-        "success_rate": intervals.of_share(summary["fooled"], len(attacked)),
-        **{
-            f"{judge}_rate": intervals.of_share(own.count(True), len(own) - own.count(None))
-            for judge, own in verdicts.items()
-        },
-        "mean_l2": intervals.of_mean([record.l2 for record in attacked if record.l2 is not None]),
-        "median_distance": intervals.of_median([record.distance for record in attacked]),
-    }
-    line = {"method": name, "norm": settings["norm"], "eps": settings["eps"]}
-    for key, interval in estimates.items():
-        line |= zip((key, f"{key}_low", f"{key}_high"), interval, strict=True)
-    costs = "mean_steps", "mean_forwards", "mean_backwards", "seconds_per_image"
-    return line | {key: summary[key] for key in costs}
 
 
 def cells(line: Mapping[str, Any]) -> dict[str, tuple[str, str]]:
@@ -82,10 +58,6 @@ def shared_circumstances(manifest: Mapping[str, Any]) -> list[tuple[str, str]]:
     if manifest["transfer"]:
         shared["Transfer to"] = manifest["transfer"]
     return list(shared.items())
-
-
-def threat_text(norm: str, eps: float | None) -> str:
-    return f"{norm} without a budget" if eps is None else f"{norm} {budget_text(eps)}"
 
 
 def content(run: Run, most: int) -> dict[str, Any]:

@@ -1,46 +1,45 @@
-"""The Python calls."""
+"""The Python calls. Each checks its settings, and runs the job that the command runs."""
 
 import os
+import re
 import warnings
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
-from functools import cache, partial
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, Literal
 
-import torch
 from torch import Tensor, nn
 
 from yoao.attacks.config import AttackConfig, Levels
 from yoao.attacks.custom import AttackFunction
-from yoao.attacks.runner import Runner
 from yoao.core.classifier import Model, Normalize
 from yoao.core.diagnostics import Diagnostics
 from yoao.core.errors import AttackWarning, InputError
-from yoao.core.figures import share
-from yoao.core.outcome import Outcome
-from yoao.core.progress import progress_bar
-from yoao.core.result import Result
-from yoao.core.seeds import own_random_numbers
-from yoao.data.imageset import ImageSet
-from yoao.data.indexed import Indexed
-from yoao.data.numbering import in_models_order
-from yoao.data.overlap import apart, without_copies
-from yoao.data.scenes import are_annotations, scenes_for_training, scenes_of
-from yoao.data.splits import for_training
+from yoao.core.samples import as_tensor
+from yoao.data.scenes import are_annotations
 from yoao.detection.aim import Aim, ClassName
 from yoao.detection.goals import GoalName
 from yoao.detection.precision import require_extra
-from yoao.detection.result import Detection
-from yoao.detection.runner import DetectionRunner, detection_settings
+from yoao.detection.runner import detection_settings
 from yoao.evaluation.config import EvaluationConfig
-from yoao.evaluation.curve import nearest_distances
-from yoao.evaluation.evaluator import Evaluator
-from yoao.evaluation.verdict import Evaluation, judge, standing
-from yoao.models.detectors import adapted, is_detector
+from yoao.evaluation.verdict import standing
+from yoao.models.detectors import is_detector
+from yoao.runs.attack import run_attack
+from yoao.runs.chunks import Done
+from yoao.runs.compare import comparison_settings, run_comparison
+from yoao.runs.detect import run_detection
+from yoao.runs.devices import Device
+from yoao.runs.evaluate import run_evaluation
+from yoao.runs.job import Job, JobConfig, started
+from yoao.runs.reports import rebuild_reports
+from yoao.runs.results import Comparison, Detection, Evaluation, Result, Training, Universal
+from yoao.runs.train import run_training
+from yoao.runs.universal import budget_of, run_universal
 from yoao.training.config import TrainingConfig
-from yoao.training.detectors import STEPS_JUDGED, DetectorTrainer
-from yoao.training.trainer import Trainer, Training
-from yoao.training.universal import Fitter, Universal, UniversalConfig, fooling_rate, split
+from yoao.training.universal import UniversalConfig
+
+Place = str | os.PathLike[str]
+Budget = float | str
 
 
 def attack(
@@ -52,7 +51,7 @@ def attack(
     norm: str | None = None,
     eps: float | str | None = None,
     steps: int | None = None,
-    targets: int | Sequence[int] | Tensor | None = None,
+    targets: int | str | Sequence[int] | Tensor | None = None,
     confidence: float | None = None,
     levels: Levels = "auto",
     bounds: tuple[float, float] | None = (0, 1),
@@ -61,15 +60,22 @@ def attack(
     precision: Literal["auto", "full"] = "auto",
     batch_size: int | None = None,
     seed: int = 0,
-    cache: str | os.PathLike[str] | None = None,
+    cache: Place | None = None,
     cache_gb: float = 2.0,
     substitute: Model | None = None,
+    out: Place | None = None,
+    overwrite: bool = False,
+    device: Device = None,
     progress: bool | None = None,
     **options: Any,
 ) -> Result:
     """Find an adversarial example for each input, and confirm it on `model`.
 
     The model, the tensors and the random state are left as they were found.
+
+    Example:
+        >>> result = yoao.attack(model, images, labels, method="pgd", eps=8 / 255)
+        >>> result.success_rate, result.adversarial[result.success]
 
     Args:
         model: A module or differentiable function from a batch of inputs to logits.
@@ -79,7 +85,7 @@ def attack(
         norm: "l2", "linf", "l1" or "l0". The default is the method's own.
         eps: A cap on the distance, in the units of `bounds`.
         steps: The most iterations. The default is the method's own.
-        targets: The class to arrive at: one for all inputs, or one for each.
+        targets: The class to arrive at: one index or name for all inputs, or an index for each.
         confidence: A floor on the new class's probability.
         levels: 256 keeps results on the 8-bit grid, and None is continuous. "auto" takes the grid
             if the inputs lie on it.
@@ -92,6 +98,10 @@ def attack(
         cache: A folder that keeps clean passes and first gradients for later runs.
         cache_gb: The most that the cache may hold.
         substitute: A differentiable stand-in for the model, which gives the gradients.
+        out: A run folder, as the command writes it. The data is then taken a chunk at a time, the
+            examples are read from there when asked for, and the same call resumes a stopped run.
+        overwrite: Whether to replace another run in `out`, once this one is finished.
+        device: Where to run, such as "cuda". The model goes back to its own device afterwards.
         progress: Whether to show a bar. The default is to show it in a terminal or notebook.
         **options: The method's own options, listed in docs/methods.md.
 
@@ -103,10 +113,69 @@ def attack(
         bounds=bounds, normalize=normalize, mask=mask, precision=precision, batch_size=batch_size,
         seed=seed, cache=cache, cache_gb=cache_gb, substitute=substitute,
     )  # fmt: skip
-    runner = Runner(model, in_models_order(images, model, normalize), labels, settings)
-    results: list[Result] = []
-    warn(watched(runner, progress, lambda outcome: results.append(outcome.result)).warnings())
-    return Result.joined(results)
+    with job_of("attack", settings, model, images, labels, out, overwrite, device, progress) as job:
+        done = run_attack(job, settings)
+    return delivered(done, images)
+
+
+def compare(
+    model: Model,
+    images: Any,
+    labels: Any = None,
+    *,
+    methods: Sequence[str | AttackFunction],
+    norm: str | None = None,
+    eps: Budget | Sequence[Budget] | None = None,
+    steps: int | None = None,
+    options: Mapping[str, Mapping[str, Any]] | None = None,
+    transfer: Model | Sequence[Model] = (),
+    targets: int | str | Sequence[int] | Tensor | None = None,
+    confidence: float | None = None,
+    levels: Levels = "auto",
+    bounds: tuple[float, float] | None = (0, 1),
+    normalize: Normalize | None = None,
+    mask: Tensor | None = None,
+    precision: Literal["auto", "full"] = "auto",
+    batch_size: int | None = None,
+    seed: int = 0,
+    cache: Place | None = None,
+    cache_gb: float = 2.0,
+    substitute: Model | None = None,
+    out: Place | None = None,
+    overwrite: bool = False,
+    device: Device = None,
+    progress: bool | None = None,
+) -> Comparison:
+    """Run several methods on the same inputs, at one or several budgets, and tabulate them.
+
+    The arguments that are not listed here are those of `attack`.
+
+    Example:
+        >>> table = yoao.compare(model, images, labels, methods=["fgsm", "pgd"], eps=[0.01, 0.03])
+        >>> table.to_pandas()
+
+    Args:
+        methods: Names, or your own functions.
+        norm: One for all methods. The default is the first that they share.
+        eps: A budget, or several. The default is the smallest of the methods' own.
+        steps: For every method that takes steps.
+        options: Each method's own, such as `{"square": {"steps": 1000}}`.
+        transfer: One or several other models, on which the examples are tried too.
+
+    Raises:
+        InputError: The model, data or settings cannot be used. The message names the remedy.
+    """
+    others = [] if transfer is None else listed(transfer)
+    every = comparison_settings(
+        listed(methods), norm, [] if eps is None else listed(eps), steps, options or {},
+        bool(others), targets=targets, confidence=confidence, levels=levels, bounds=bounds,
+        normalize=normalize, mask=mask, precision=precision, batch_size=batch_size, seed=seed,
+        cache=cache, cache_gb=cache_gb, substitute=substitute,
+    )  # fmt: skip
+    running = out, overwrite, device, progress
+    with job_of("compare", every[0], model, images, labels, *running, rereads=True) as job:
+        done = run_comparison(job, every, others)
+    return delivered(done, images)
 
 
 def evaluate(
@@ -128,11 +197,18 @@ def evaluate(
     precision: Literal["auto", "full"] = "auto",
     batch_size: int | None = None,
     seed: int = 0,
+    out: Place | None = None,
+    overwrite: bool = False,
+    device: Device = None,
     progress: bool | None = None,
 ) -> Evaluation:
     """Measure the share of the inputs that hold within a budget, and check that figure.
 
     The arguments that are not listed here are those of `attack`.
+
+    Example:
+        >>> evaluation = yoao.evaluate(model, images, labels, eps=8 / 255)
+        >>> evaluation.robust_accuracy, evaluation.verdict
 
     Args:
         norm: "linf", "l2" or "l1".
@@ -149,31 +225,16 @@ def evaluate(
     """
     plan = EvaluationConfig.resolve(
         norm, eps, effort, expected_accuracy, fail_under, accept, substitute=substitute,
-        levels=levels,
-        bounds=bounds, normalize=normalize, mask=mask, precision=precision, batch_size=batch_size,
-        seed=seed,
+        levels=levels, bounds=bounds, normalize=normalize, mask=mask, precision=precision,
+        batch_size=batch_size, seed=seed,
     )  # fmt: skip
-    records: list[Any] = []
-    results: list[Result] = []
-    broken: list[Tensor] = []
-
-    def keep(outcome: Outcome) -> None:
-        results.append(outcome.result)
-        broken.append(outcome.samples.inputs[outcome.result.success])
-        places = range(outcome.samples.start, outcome.samples.places.stop)
-        records.extend(outcome.records([str(place) for place in places], ()))
-
-    images = in_models_order(images, model, normalize)
-    diagnostics = watched(Evaluator(model, images, labels, plan), progress, keep)
-    result = Result.joined(results)
-    nearest = cache(partial(nearest_distances, model, plan, result, torch.cat(broken)))
-    report = Evaluation.of(
-        judge(records, diagnostics, plan), result, nearest if plan.budgets else None
-    )
-    doubts = [f"{check.name}: {check.message}" for check in standing(report.checks, plan.accept)]
-    # The checks tell of the rest.
-    warn([" ".join([report.verdict, *doubts])] * bool(doubts) + diagnostics.of_inputs())
-    return report
+    running = out, overwrite, device, progress
+    with job_of("evaluate", plan.settings, model, images, labels, *running) as job:
+        done = run_evaluation(job, plan)
+    # The checks tell of all but single inputs.
+    evaluation = delivered(done, images, Diagnostics(**done.run.summary["findings"]).of_inputs())
+    warn(doubts_about(evaluation, plan.accept))
+    return evaluation
 
 
 def detect(
@@ -193,12 +254,19 @@ def detect(
     threshold: float = 0.5,
     levels: Levels = "auto",
     seed: int = 0,
+    out: Place | None = None,
+    overwrite: bool = False,
+    device: Device = None,
     progress: bool | None = None,
     **options: Any,
 ) -> Detection:
     """Attack an object detector, confirm each success on its final output, and measure its mAP.
 
     The arguments that are not listed here are those of `attack`.
+
+    Example:
+        >>> detection = yoao.detect(detector, "val2017", "instances.json", eps=4 / 255)
+        >>> detection.map_clean, detection.map_attacked
 
     Args:
         model: A Hugging Face or torchvision detector, or an adapter as in docs/detectors.md.
@@ -218,14 +286,11 @@ def detect(
     """
     require_extra()
     settings = detection_settings(goal, method, norm, eps, steps, options, levels=levels, seed=seed)
-    detector = adapted(model)
-    data, truth = scenes_of(images, annotations, detector)
-    names = getattr(detector, "class_names", None)
-    aim = Aim.resolve(goal, threshold, classes, targets, box, names, len(data))
-    if isinstance(mask, list | tuple) and len(mask) != len(data):
-        raise InputError(f"There are {len(mask)} masks for {len(data)} images; pass one for each.")
-    masks: Any = mask.__getitem__ if isinstance(mask, list | tuple) else mask
-    return detected(DetectionRunner(detector, data, truth, settings, aim, masks), progress)
+    running = out, overwrite, device, progress
+    with job_of("detect", settings, model, images, annotations, *running, detects=True) as job:
+        aim = Aim.resolve(goal, threshold, classes, targets, box, job.names, len(job.data))
+        done = run_detection(job, settings, aim, mask)
+    return delivered(done, images)
 
 
 def train(
@@ -242,16 +307,25 @@ def train(
     weight_decay: float = 0.01,
     augment: str = "auto",
     held_out: int | None = None,
+    test: Any = None,
     bounds: tuple[float, float] | None = (0, 1),
     normalize: Normalize | None = None,
     precision: Literal["auto", "full"] = "auto",
     seed: int = 0,
+    out: Place | None = None,
+    overwrite: bool = False,
+    device: Device = None,
     progress: bool | None = None,
     **options: Any,
 ) -> Training:
     """Train `model` in place to be robust within `eps`, and evaluate it on held-out inputs.
 
-    The arguments that are not listed here are those of `attack`.
+    The arguments that are not listed here are those of `attack`. With `out`, a call that is
+    stopped puts the first weights back, so that the same call goes on from the checkpoint.
+
+    Example:
+        >>> training = yoao.train(model, images, labels, eps=0.3, epochs=5, out="runs/robust")
+        >>> training.evaluation.robust_accuracy
 
     Args:
         recipe: A name from docs/training.md, which also lists each recipe's own `options`.
@@ -261,49 +335,25 @@ def train(
         learning_rate: The peak. The default is lower for a model that is accurate already.
         augment: "shift-flip", "shift" or "none". "auto" takes the first for colour images.
         held_out: How many inputs to watch, and not to train on: by default a tenth, up to 1,000.
+        test: Data for the closing evaluation: a labelled Dataset, or a pair of inputs and labels.
         precision: "auto" trains in bfloat16 where the device is fast at it.
 
     Raises:
         InputError: The model, data or settings cannot be used. The message names the remedy.
     """
-    threat: dict[str, Any] = {
-        "bounds": bounds,
-        "normalize": normalize,
-        "precision": precision,
-        "seed": seed,
-    }
+    threat = {"bounds": bounds, "normalize": normalize, "precision": precision, "seed": seed}
     detects = is_detector(model) or are_annotations(labels)
     config = TrainingConfig.resolve(
         recipe, norm, eps, options, threat, detects, epochs=epochs, batch_size=batch_size,
         learning_rate=learning_rate, weight_decay=weight_decay, augment=augment, held_out=held_out,
     )  # fmt: skip
-    with torch.inference_mode(False), own_random_numbers(seed, torch.device("cpu")):
-        trainer: Trainer
-        test: Any = None
-        if detects:
-            (scenes, truth), test = scenes_for_training(scenes_of(images, labels, model), labels)
-            if test and truth:
-                scenes, rows = without_copies(scenes, test[0])
-                truth = truth.subset(rows)
-            trainer = DetectorTrainer(adapted(model), scenes, truth, config)
-        else:
-            if isinstance(images := in_models_order(images, model, normalize), ImageSet):
-                images, test = for_training(images)
-                if test := test if test and test.labels is not None else None:
-                    images, _ = without_copies(images, test)
-            trainer = Trainer(model, Indexed.of(images, labels), config)
-        with progress_bar("Training", trainer.loop.schedule.steps, progress) as advance:
-            trainer.run(advance)
-        held = None if detects or test else trainer.data.read(trainer.held_out)
-    warn(trainer.notes())
-    report: Evaluation | Detection
-    if isinstance(trainer, DetectorTrainer):
-        scenes, truth = test or trainer.held_out_scenes
-        report = detected(trainer.attack(scenes, truth, STEPS_JUDGED), progress)
-    else:
-        judged = (held.inputs, held.labels) if held else (test, None)
-        report = evaluate(model, *judged, norm=norm, eps=config.eps, progress=progress, **threat)
-    return Training(trainer.record.history, trainer.record.best_epoch, report)
+    running = out, overwrite, device, progress, detects, test is not None
+    with job_of("train", config.threat, model, images, labels, *running) as job:
+        pair = test if isinstance(test, tuple) and len(test) == 2 else (test, None)
+        done = run_training(job, config, None if test is None else job.on(*pair))
+    training = delivered(done)
+    warn([] if detects else doubts_about(training.evaluation))
+    return training
 
 
 def universal(
@@ -311,23 +361,31 @@ def universal(
     images: Any,
     labels: Any = None,
     *,
-    eps: float | str,
+    eps: float | str | None = None,
     norm: str = "linf",
     method: str = "gradient",
     targets: int | None = None,
     epochs: int | None = None,
     test: Any = None,
+    perturbation: Tensor | None = None,
     levels: Levels = "auto",
     bounds: tuple[float, float] | None = (0, 1),
     normalize: Normalize | None = None,
     precision: Literal["auto", "full"] = "auto",
     batch_size: int | None = None,
     seed: int = 0,
+    out: Place | None = None,
+    overwrite: bool = False,
+    device: Device = None,
     progress: bool | None = None,
 ) -> Universal:
     """Fit one perturbation that changes the class of as many inputs as it can.
 
     Labels play no part. The arguments that are not listed here are those of `attack`.
+
+    Example:
+        >>> fitted = yoao.universal(model, images, eps=10 / 255)
+        >>> fitted.fooling_rate, fitted.apply(other_images)
 
     Args:
         norm: "linf" or "l2".
@@ -335,54 +393,86 @@ def universal(
         targets: The one class to arrive at.
         epochs: Passes over the inputs. docs/universal.md gives the defaults.
         test: Inputs to score on. Without them, a fifth of `images` is held out.
+        perturbation: Fit nothing, and score this one on all of `images`, in place of `eps`.
 
     Raises:
         InputError: The model, data or settings cannot be used. The message names the remedy.
     """
+    given = None if perturbation is None else as_tensor(perturbation, "perturbation").cpu()
     config = UniversalConfig.resolve(
-        method, norm, eps, epochs, targets=targets, levels=levels, bounds=bounds,
-        normalize=normalize, precision=precision, batch_size=batch_size, seed=seed,
+        method, norm, budget_of(given, norm, eps, test, epochs), epochs, targets=targets,
+        levels=levels, bounds=bounds, normalize=normalize, precision=precision,
+        batch_size=batch_size, seed=seed,
     )  # fmt: skip
-    with torch.inference_mode(False), own_random_numbers(seed, torch.device("cpu")):
-        if isinstance(images, ImageSet):
-            config = replace(config, settings=replace(config.settings, stored_levels=images.levels))
-            images, own = for_training(images)
-            test = own if test is None else test
-        data = Indexed.of(images, labels)
-        if test is None:
-            rows, held_out = split(data.count, seed)
-            scored = data.inputs(held_out)
-        else:
-            rows = apart(data, other := Indexed.of(test, None))
-            scored = other.inputs(range(other.count))
-        fitter = Fitter(model, data, rows, config)
-        with progress_bar("Fitting", fitter.steps, progress) as advance:
-            v = fitter.fit(advance)
-    (fooled, count), (by_noise, _) = (
-        fooling_rate(model, scored, config.settings, tried) for tried in (v, fitter.noise())
-    )
-    warn(fitter.classifier.notes)
-    v = v.to(images.device) if isinstance(images, Tensor) else v
-    return Universal(v, share(fooled, count), share(by_noise, count), count, bounds)
+    running = out, overwrite, device, progress
+    with job_of("universal", config.settings, model, images, labels, *running) as job:
+        done = run_universal(job, config, None if test is None else job.on(test), given, "Python")
+    return delivered(done)
 
 
-def detected(runner: DetectionRunner, progress: bool | None) -> Detection:
-    outcomes: list[Any] = []
-    warn(watched(runner, progress, outcomes.append).warnings(), depth=2)
-    return Detection.of(outcomes, runner.annotations, runner.scene.aim.threshold)
+def report(*folders: Place, out: Place | None = None) -> Path:
+    """Rebuild the reports of finished run folders, and compare several runs on the same inputs.
+
+    Example:
+        >>> yoao.report("runs/before", "runs/after", out="comparison.html")
+
+    Args:
+        folders: What `out=` or the command wrote.
+        out: The page that compares them. The default is comparison.html in the first folder.
+
+    Returns:
+        The path of that page, or of the report if there is one folder.
+
+    Raises:
+        InputError: A folder holds no finished run, or the runs differ in inputs or threat.
+    """
+    with arguments_in_errors():
+        return rebuild_reports(folders, out)[0]
 
 
-def watched(runner: Runner, progress: bool | None, keep: Callable[[Outcome], None]) -> Diagnostics:
-    diagnostics = []
-    with progress_bar(runner.settings.name, runner.count, progress) as advance:
+@contextmanager
+def job_of(
+    command: str, settings: AttackConfig, model: Any, data: Any, labels: Any, out: Place | None,
+    overwrite: bool, device: Device, progress: bool | None, detects: bool = False,
+    rereads: bool = False,
+) -> Iterator[Job]:  # fmt: skip
+    config = JobConfig(
+        command=command, out=out, overwrite=overwrite, device=device, progress=progress,
+        seed=settings.seed, bounds=settings.bounds, normalize=settings.normalize, detects=detects,
+        rereads=rereads,
+    )  # fmt: skip
+    with arguments_in_errors(), started(config, model, data, labels) as job:
+        yield job
 
-        def receive(outcome: Outcome) -> None:
-            diagnostics.append(outcome.diagnostics)
-            keep(outcome)
-            advance(len(outcome.samples))
 
-        runner.run(receive)
-    return Diagnostics.joined(diagnostics)
+@contextmanager
+def arguments_in_errors() -> Iterator[None]:
+    """A message about a folder names the command's options, which Python has as arguments."""
+    try:
+        yield
+    except InputError as error:
+        text = re.sub(r"(?<!\S)--out\b", "`out`", str(error))
+        error.args = (re.sub(r"(?<!\S)--overwrite\b", "overwrite=True", text),)
+        raise
+
+
+def listed(given: Any) -> list[Any]:
+    """One thing, or several. A Sequential is one model, although it can be iterated."""
+    several = isinstance(given, Iterable) and getattr(given, "ndim", True)
+    one = isinstance(given, str) or (callable(given) and not isinstance(given, nn.ModuleList))
+    return list(given) if several and not one else [given]
+
+
+def delivered(done: Done, images: Any = None, notes: Iterable[str] | None = None) -> Any:
+    warn(done.run.summary["notes"] if notes is None else notes, depth=2)
+    result = done.result()
+    # Examples fit in memory if their inputs do.
+    return result.in_memory() if done.folder and isinstance(images, Tensor) else result
+
+
+def doubts_about(evaluation: Evaluation, accepted: Sequence[str] = ()) -> list[str]:
+    doubts = [f"{check.name}: {check.message}" for check in standing(evaluation.checks, accepted)]
+    return [" ".join([evaluation.verdict, *doubts])] * bool(doubts)
 
 
 def warn(notes: Iterable[str], depth: int = 1) -> None:

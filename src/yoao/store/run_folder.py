@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
-from jinja2 import UndefinedError
 from torch import Tensor
 
 from yoao.core.errors import InputError, brief
@@ -25,9 +24,14 @@ FORMAT_VERSION = 1
 REPLACEMENT = ".replacement"
 # What reading an edited file can raise.
 DAMAGE = (
-    ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError, csv.Error,
-    UndefinedError,
-)  # fmt: skip
+    ArithmeticError,
+    AttributeError,
+    LookupError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+    csv.Error,
+)
 TEXT_COLUMNS = "id", "clean_name", "predicted_name", "label_name", "model"
 # A spreadsheet runs a cell that starts with one of these. The quote is there to be reversible.
 FORMULA_STARTS = "=", "+", "-", "@", "\t", "\r", "'"

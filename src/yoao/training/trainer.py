@@ -23,9 +23,7 @@ from yoao.core.seeds import derived_seed, own_random_numbers, reseed
 from yoao.core.threat import Threat
 from yoao.core.tuning import has_fast_bfloat16
 from yoao.data.indexed import Indexed, random_split
-from yoao.detection.result import Detection
 from yoao.evaluation.search import climb, noise
-from yoao.evaluation.verdict import Evaluation
 from yoao.losses import RECIPES
 from yoao.models.weights import with_weights
 from yoao.training import augment
@@ -47,15 +45,6 @@ class Record:
     best_epoch: int = 0
     losses: float = 0.0  # summed over this epoch's steps
     seconds: float = 0.0
-
-
-@dataclass(frozen=True)
-class Training:
-    """What `train` did. docs/training.md describes each field."""
-
-    history: list[dict[str, float]] = field(repr=False)
-    best_epoch: int
-    evaluation: Evaluation | Detection
 
 
 class RecipeLoss(nn.Module):

@@ -1,9 +1,8 @@
 """One perturbation v for a whole data set."""
 
 import math
-from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 from yoao.attacks.build import build_problem, check_classes, make_threat
 from yoao.attacks.config import AttackConfig, check_whole
 from yoao.attacks.method import Method, free
-from yoao.attacks.runner import Runner, attackable
+from yoao.attacks.runner import attackable
 from yoao.core.classifier import Classifier, Model
 from yoao.core.errors import InputError
 from yoao.core.goals import Goal
@@ -92,11 +91,12 @@ class Fitter:
     """Fits v to some `rows` of the data. The model's own clean classes stand for the labels."""
 
     def __init__(
-        self, model: Model, data: Indexed, rows: list[int], config: UniversalConfig
-    ) -> None:
+        self, model: Model, data: Indexed, rows: list[int], config: UniversalConfig,
+        device: torch.device | None = None,
+    ) -> None:  # fmt: skip
         self.data, self.rows, self.config, self.settings = data, rows, config, config.settings
         first = data.read(rows[:BATCH]).inputs
-        self.classifier = Classifier(model, self.settings.normalize, first.device)
+        self.classifier = Classifier(model, self.settings.normalize, device or first.device)
         self.oracle = Oracle(self.classifier, first.shape[1:], self.settings.batch_size)
         self.threat = self._threat(first)
         gradient = config.method == "gradient"
@@ -209,27 +209,3 @@ class Fitter:
     def _threat(self, inputs: Tensor) -> Threat:
         x = inputs.to(self.classifier.device, working_dtype(inputs))
         return make_threat(x.flatten(1), None, self.settings)
-
-
-def fooling_rate(model: Model, inputs: Any, settings: AttackConfig, v: Tensor) -> tuple[int, int]:
-    """Of how many inputs v changes the class, or brings it to the target."""
-    statuses = Counter[str]()
-    runner = Runner(model, inputs, None, applying(settings, v))
-    runner.run(lambda outcome: statuses.update(outcome.result.status))
-    return statuses["fooled"], statuses["fooled"] + statuses["not_fooled"]
-
-
-@dataclass(frozen=True)
-class Universal:
-    """What `universal` found. docs/universal.md describes each field."""
-
-    perturbation: Tensor = field(repr=False)
-    fooling_rate: float | None
-    noise_rate: float | None
-    count: int
-    bounds: tuple[float, float] | None
-
-    def apply(self, images: Tensor) -> Tensor:
-        """The images with the perturbation added, within the bounds."""
-        moved = images + self.perturbation.to(images.device)
-        return moved.clamp(*self.bounds) if self.bounds else moved

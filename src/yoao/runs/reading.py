@@ -14,16 +14,15 @@ from yoao.core.errors import InputError
 from yoao.data.outputs import contents
 from yoao.store.run_folder import RunFolder
 
-SPEC_OPTIONS = "model", "substitute", "transfer"
 _watchers: list[set[str]] = []
 
 
 @contextmanager
-def taken(options: Any, command: str, folder: RunFolder) -> Iterator[None]:
+def taken(folder: RunFolder, command: str, model: str, named: Iterable[Path]) -> Iterator[None]:
     """Holds the folder for this run, unless writing it would harm a file that is not the run's."""
-    folder.check_usable(contents(command, options.model or ""))
+    folder.check_usable(contents(command, model))
     with folder.locked(), folder.showing():
-        keep_apart(named_paths(options), folder, command, options.model or "")
+        keep_apart(named, folder, command, model)
         yield
 
 
@@ -34,14 +33,10 @@ def keep_apart(paths: Iterable[Path], folder: RunFolder, command: str, model: st
         )
 
 
-def named_paths(options: Any) -> Iterator[Path]:
-    for name, value in vars(options).items():
-        if isinstance(value, Path) and name != "out":
-            yield value.expanduser()
-        elif value and name in SPEC_OPTIONS:
-            # FILE.pt2, FILE.py:FUNCTION, hf:FOLDER, timm:local-dir:FOLDER
-            parts = value, *value.rpartition(":")[::2], value.partition(":")[2]
-            yield from map(Path, filter(os.path.exists, map(os.path.expanduser, parts)))
+def paths_in(spec: str) -> Iterator[Path]:
+    """As in FILE.pt2, FILE.py:FUNCTION, hf:FOLDER and timm:local-dir:FOLDER."""
+    parts = spec, *spec.rpartition(":")[::2], spec.partition(":")[2]
+    return map(Path, filter(os.path.exists, map(os.path.expanduser, parts)))
 
 
 @contextmanager

@@ -1,21 +1,14 @@
-"""`yoao reproduce`: the paper's Table 1 and Figures 6 to 9."""
+"""The reproduction job: the paper's Table 1 and Figures 6 to 9."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from rich import box
-from rich.table import Table
 
-from yoao.cli.job import environment
-from yoao.cli.options import ReproduceOptions
-from yoao.cli.reading import files_opened, keep_apart, taken
-from yoao.cli.terminal import show
-from yoao.cli.values import parse_device
 from yoao.core.classifier import Classifier, Model
 from yoao.core.errors import InputError
 from yoao.core.progress import progress_bar
@@ -27,7 +20,9 @@ from yoao.data.named import CIFAR10_CLASSES, downloads, read_named
 from yoao.data.photos import sample_photos
 from yoao.models.load import load_model, on_device
 from yoao.report.pages import write_report
-from yoao.report.reproduction import cells, clamp_finding
+from yoao.runs.devices import Device, usable_device
+from yoao.runs.manifest import environment
+from yoao.runs.reading import files_opened, keep_apart, taken
 from yoao.runs.reproduction import figures, models
 from yoao.runs.reproduction.experiments import MAX_ITERS, ONE_STEP, PRINTED, Subject, table_line
 from yoao.store.files import write_whole
@@ -39,29 +34,37 @@ COUNT, QUICK_COUNT, QUICK_ACCURATE_COUNT = 500, 100, 40
 PICTURES = 3
 
 
-def run_reproduce(options: ReproduceOptions) -> None:
+@dataclass(frozen=True, kw_only=True)
+class ReproductionConfig:
+    out: Path
+    overwrite: bool
+    device: Device
+    seed: int
+    progress: bool | None
+    data: Path | None  # holds the data sets, or will
+    model: str | None  # the SPEC of an accurate CIFAR-10 model
+    cache: Path | None  # for the trained models
+    quick: bool
+    arguments: Sequence[str]
+
+
+def run_reproduction(options: ReproductionConfig, named: Sequence[Path]) -> RunFolder:
+    """`named` are the files that the options name."""
     folder = RunFolder(options.out.expanduser())
-    with taken(options, "reproduce", folder):
+    with taken(folder, "reproduce", options.model or "", named):
         reproduction = Reproduction(options, folder)
         folder.open(reproduction.manifest(), options.overwrite)
         if not folder.finished:
             folder.finish(reproduction.run())
         write_report(folder)
-    summary = folder.summary()
-    table = Table("Data", *cells(summary["table"][0]), box=box.SIMPLE_HEAD)
-    table.caption = "The paper's value is in brackets."
-    for line in summary["table"]:
-        _, *pairs = cells(line).values()
-        texts = (f"{ours} ({theirs})" if theirs else ours for ours, theirs in pairs)
-        table.add_row(line["data"], line["method"], *texts)
-    show(folder, [("Model", title) for title in summary["models"]], table, clamp_finding(summary))
+    return folder
 
 
 class Reproduction:
     """Loads all that can be refused, before any model is trained."""
 
-    def __init__(self, options: ReproduceOptions, folder: RunFolder) -> None:
-        self.options, self.folder, self.device = options, folder, parse_device(options.device)
+    def __init__(self, options: ReproductionConfig, folder: RunFolder) -> None:
+        self.options, self.folder, self.device = options, folder, usable_device(options.device)
         self.root = options.data.expanduser() if options.data else downloads()
         self.count = QUICK_COUNT if options.quick else COUNT
         self.tests = {name: self.read(name, False, self.count) for name in PRINTED}
@@ -87,7 +90,7 @@ class Reproduction:
             "model": "the paper's models",
             "settings": {"quick": self.options.quick, "seed": self.options.seed},
             "identity": identity,
-            **environment(self.device),
+            **environment(self.device, self.options.arguments),
         }
 
     def run(self) -> dict[str, Any]:
