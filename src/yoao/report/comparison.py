@@ -70,18 +70,23 @@ def content(run: Run, most: int) -> dict[str, Any]:
     }
 
 
+def title_of(settings: Mapping[str, Any]) -> str:
+    budget = "" if settings["eps"] is None else f" {budget_text(settings['eps'])}"
+    return settings["method"] + budget
+
+
 def same_inputs(run: Run, most: int) -> Iterator[tuple[Example, list[tuple[str, Example | None]]]]:
     """The first inputs that any method fooled, each with every method's example of it."""
     shown = 0
     for records in zip(*(part.records for part in run.parts.values()), strict=True):
-        own = list(zip(run.parts.items(), records, strict=True))
-        kept = [part.images[record.original] for (_, part), record in own if record.original][:1]
+        own = list(zip(run.parts.values(), records, strict=True))
+        kept = [part.images[record.original] for part, record in own if record.original][:1]
         examples = [
             (
-                name.removeprefix("methods/"),
+                title_of(part.settings),
                 Example.of(part, record, *kept) if record.image else None,
             )
-            for (name, part), record in own * len(kept)
+            for part, record in own * len(kept)
         ]
         if first := next((example for _, example in examples if example), None):
             yield first, examples

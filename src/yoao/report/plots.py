@@ -59,7 +59,7 @@ class Curve:
             distances = np.sort(self.distances)
             finite = distances[np.isfinite(distances)]
             # A few far inputs would squeeze all the others into a corner.
-            usual = np.quantile(finite, 0.99, method="higher") * 1.02 if len(finite) else 0
+            usual = min(1.02 * finite[-1], 2 * np.quantile(finite, 0.9)) if len(finite) else 0
             x = np.linspace(0, budgets[-1]["eps"] if budgets else usual, 400)
             holding = len(distances) - distances.searchsorted(x * DISTANCE_SLACK, "right")
             axes.plot(x, 100 * holding / max(count, 1), **style)

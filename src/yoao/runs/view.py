@@ -86,8 +86,9 @@ def part_of(run: Run, places: Sequence[int]) -> Run:
     )
     summary = summarize(records, labelled, seconds) | {"notes": whole["notes"]}
     # It must not pass for the whole run, to be resumed or to be compared with another.
-    chosen = hashlib.sha256(repr(list(places)).encode()).hexdigest()
-    manifest = run.manifest | {"identity": run.manifest.get("identity", {}) | {"choice": chosen}}
+    identity = run.manifest.get("identity", {})
+    choice = hashlib.sha256(repr([identity.get("choice"), *places]).encode()).hexdigest()
+    manifest = run.manifest | {"identity": identity | {"choice": choice}}
     if len(records) != whole["count"]:
         manifest["data"] = f"{len(records)} chosen from {manifest['data']}"
     if "no_objects" in whole:  # The precisions would need the annotations.
