@@ -62,7 +62,7 @@ def test_a_run_that_fails_at_its_very_end_leaves_the_old_one_and_goes_on(usual, 
 
     assert usual(name, "--seed", "1", out="fresh")[0] == 0
     with monkeypatch.context() as patch:
-        patch.setattr(RunFolder, "store_piece", None)  # Every pool is stored already.
+        patch.setattr(RunFolder, "store_piece", None)  # Every chunk is stored already.
         status, printed = usual(name, "--seed", "1", "--overwrite")
     assert status == 0 and ".replacement" not in printed
     inner = "/evaluation" * (name == "train")

@@ -36,8 +36,8 @@ def model():
 
 
 @pytest.fixture
-def pools(command, monkeypatch):
-    """set.npz becomes several pools."""
+def chunks(command, monkeypatch):
+    """set.npz becomes several chunks."""
     monkeypatch.setenv("PYTHONPATH", str(TESTS), prepend=os.pathsep)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     x = toys.images(2200, grid=True)
@@ -50,7 +50,7 @@ def arguments(name, model=toys.SPEC):
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.parametrize(("name", "kills"), [("evaluate", 20), ("compare", 5)])
-def test_kills_at_random_moments_change_nothing(pools, name, kills):
+def test_kills_at_random_moments_change_nothing(chunks, name, kills):
     subprocess.run([sys.executable, TESTS / "killer.py", str(kills), *arguments(name)], check=True)
     for folder in Path().glob("killed-*"):
         assert results(folder) == results("whole")
@@ -59,8 +59,8 @@ def test_kills_at_random_moments_change_nothing(pools, name, kills):
 
 
 @pytest.fixture
-def stopped(pools, command, monkeypatch):
-    """`run` holds two pools of an attack, after which the disk was full."""
+def stopped(chunks, command, monkeypatch):
+    """`run` holds two chunks of an attack, after which the disk was full."""
     save = RunFolder.store_piece
 
     def until_full(folder, name, content):
@@ -124,7 +124,7 @@ def verdicts(folder):
 
 
 @pytest.mark.parametrize("name", RANDOM)
-def test_two_workers_give_the_verdicts_of_one_although_one_is_killed(pools, command, name):
+def test_two_workers_give_the_verdicts_of_one_although_one_is_killed(chunks, command, name):
     Path("mortal.py").write_text(MORTAL)
     shared = yoao(*arguments(name, "mortal.py:model"), "--out", "shared", "--workers", "2")
     assert shared.returncode == 0 and shared.stdout.count("Report:") == 1, shared.stderr
@@ -132,7 +132,7 @@ def test_two_workers_give_the_verdicts_of_one_although_one_is_killed(pools, comm
     assert Path("died").exists() and verdicts("shared") == verdicts("run")
 
 
-def test_bad_input_that_one_worker_meets_ends_the_run_with_one_sentence(pools):
+def test_bad_input_that_one_worker_meets_ends_the_run_with_one_sentence(chunks):
     arrays = dict(np.load("set.npz"))
     arrays["labels"][-1] = 7
     np.savez("set.npz", **arrays)
@@ -140,7 +140,7 @@ def test_bad_input_that_one_worker_meets_ends_the_run_with_one_sentence(pools):
     assert run.returncode == 2 and run.stderr.count("There is a label 7") == 1
 
 
-def test_under_nohup_the_workers_outlive_the_terminal(pools):
+def test_under_nohup_the_workers_outlive_the_terminal(chunks):
     Path("hangup.py").write_text(
         "import os, signal, toys\n"
         "def model():\n    os.kill(os.getppid(), signal.SIGHUP)\n    return toys.network()"
@@ -149,7 +149,7 @@ def test_under_nohup_the_workers_outlive_the_terminal(pools):
     assert not subprocess.run(["nohup", sys.executable, "-m", "yoao", *words]).returncode
 
 
-def test_two_nodes_give_the_verdicts_of_one_although_one_is_killed(pools, command):
+def test_two_nodes_give_the_verdicts_of_one_although_one_is_killed(chunks, command):
     Path("mortal.py").write_text(MORTAL)
     with socket.create_server(("127.0.0.1", 0)) as free:
         endpoint = f"127.0.0.1:{free.getsockname()[1]}"

@@ -10,7 +10,7 @@ from yoao.core.errors import InputError, brief, inert
 
 STOPPED = "Stopped. The same command goes on from what is stored."
 CRASHED = 3  # the exit status; Python's own, 1, means "below the floor" here
-MOST_WORKERS = 256
+MOST_WORKERS = 256  # more than any one machine has GPUs, or a use for
 Run = Callable[[Any], int | None]
 
 

@@ -13,7 +13,7 @@ from yoao.core.samples import Samples
 from yoao.data.imageset import ImageSet
 from yoao.data.stream import chunks, collated, inputs_and_labels
 
-POOL = 4096
+COPIED_AT_ONCE = 4096  # rows of a stream; any number gives the same result
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Indexed:
     @classmethod
     def of(cls, data: Any, labels: Any) -> "Indexed":
         """Only what cannot be indexed, a DataLoader or a stream, is copied into memory."""
-        stream = chunks(data, labels, lambda entries: POOL)  # which also refuses what is no data
+        stream = chunks(data, labels, lambda entries: COPIED_AT_ONCE)  # It refuses what is no data.
         if isinstance(data, ImageSet):
             return cls(len(data), data.read)
         if isinstance(data, Tensor | np.ndarray):

@@ -16,7 +16,8 @@ from yoao.data.imageset import ImageSet
 from yoao.data.resampling import ThroughLoader
 from yoao.data.sampling import stratified
 
-ASKED, BATCH = 64, 8
+ASKED = 64  # disputed images, which tell the orders apart at little cost
+BATCH = 8  # small, since no batch size has been fitted to the model yet
 LEAST_ACCURACY = 0.3  # Below it, an untrained model could favour either order by chance.
 
 

@@ -10,7 +10,7 @@ from yoao.core.errors import InputError
 from yoao.data.imageset import ImageSet
 from yoao.data.indexed import Indexed
 
-BATCH = 64
+BATCH = 64  # inputs read at a time, which bounds the memory
 STRAYS = 0.02  # Published sets, such as CIFAR-100, have a few test images among the training ones.
 STRETCH = 8  # inputs in a row, which chance does not repeat even where it repeats single ones
 

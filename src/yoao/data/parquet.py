@@ -20,7 +20,7 @@ from yoao.data.imageset import ImageSet
 from yoao.data.splits import WHOLE, Splits, kind_of
 from yoao.data.tables import LABEL_COLUMNS, Columns
 
-CACHED_BYTES = 256 << 20
+CACHED_BYTES = 256 << 20  # of row groups, so that reading in any order seldom decodes one again
 SURVEYED = 64  # the rows that tell the depth
 
 

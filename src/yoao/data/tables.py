@@ -46,7 +46,7 @@ SPLIT_COLUMNS = "split", "subset", "set", "dataset", "partition", "usage"
 ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 DELIMITERS = ",;\t| "
 NUMBER = r"[-+]?[\d.,]+([eE][-+]?\d+)?"
-LARGEST_OFFSET = 10**9
+LARGEST_OFFSET = 10**9  # beyond any count of classes, and far from overflowing a label
 HEADER_WITHIN = 30  # lines
 
 

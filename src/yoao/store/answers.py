@@ -15,13 +15,14 @@ from yoao.core.outputs import are_probabilities, spread
 from yoao.data.imageset import ImageSet
 
 Answer = Callable[[Tensor], Tensor]  # from a batch, a row of numbers for each input
+# The sample is as large as a few full-size images, so that identifying a model stays cheap.
 ENTRIES_ASKED, FEWEST_INPUTS, MOST_INPUTS = 2**19, 2, 16
 DRAWS = 16  # of a model that does not answer alike twice
 # Two sets of draws of one model differ by more in fewer than one entry in ten million.
 STANDARD_ERRORS = 7
 # As shares of a row's spread. TensorFloat-32 on another device moves a ResNet-50's by 0.005.
 ROUNDING, ROUNDING_ACROSS_DEVICES = 1e-3, 2e-2
-WAVES = 32
+WAVES = 32  # the length of a detector's row: enough that no moved box leaves it unchanged
 
 
 def sample_of(data: ImageSet) -> list[Tensor]:

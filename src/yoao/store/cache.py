@@ -22,7 +22,7 @@ from yoao.store.tensors import raw
 FORMAT_VERSION = 1
 # What reading costs, for the choice between storing and recomputing.
 SECONDS_PER_ENTRY, SECONDS_PER_BYTE = 3e-5, 1e-9
-INPUTS_KEPT = 4
+INPUTS_KEPT = 4  # that the model is asked about at each start, to tell that it is the same
 # Layers from these do nothing that their weights and their `repr` do not show.
 PLAIN_LIBRARIES = {"torch", "torchvision", "timm", "transformers", "yoao"}
 

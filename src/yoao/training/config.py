@@ -8,7 +8,7 @@ from yoao.attacks.config import AttackConfig, check_whole, checked_options
 from yoao.core.errors import InputError
 from yoao.losses import RECIPES
 
-BATCH_SIZE, DETECTOR_BATCH_SIZE = 128, 8
+BATCH_SIZE, DETECTOR_BATCH_SIZE = 128, 8  # A detector's images are far larger.
 
 
 @dataclass(frozen=True)

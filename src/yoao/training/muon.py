@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-MOMENTUM = 0.9
+MOMENTUM = 0.9  # as AdamW's first moment, which moves the other weights
 
 
 class Muon(torch.optim.Optimizer):

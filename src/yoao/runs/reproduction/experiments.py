@@ -21,7 +21,7 @@ from yoao.runs.api import attack
 # The authors' code runs these on normalised images, and never clips them.
 UNCLIPPED = "deepfool", "yoao", "yoao-released"
 ONE_STEP = (*UNCLIPPED, "once")
-MAX_ITERS = 1, 2, 4, 8
+MAX_ITERS = 1, 2, 4, 8  # the points of Figures 6 and 7
 # Every step of the table's, and every class's gradient, as in the paper.
 OPTIONS: dict[str, dict[str, Any]] = {
     "pgd": {"early_stop": False},

@@ -20,7 +20,7 @@ IMAGENET_STATISTICS = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 # The authors normalise CIFAR-10 as ImageNet. Their MNIST norms fit plain pixels.
 STATISTICS = {"cifar10": IMAGENET_STATISTICS, "mnist": ((0.0,), (1.0,))}
 HELD_OUT = 1000  # the last training images, which say when to stop
-CHECKS = 16
+CHECKS = 16  # of the held-out accuracy, spread evenly over a training
 
 
 def resnet18(width: int) -> nn.Module:

@@ -30,8 +30,9 @@ from yoao.store.identity import model_identity
 from yoao.store.run_folder import RunFolder
 
 IMAGENET_MODEL = "timm:resnet18.tv_in1k"
+# Test images for each measurement. An accurate model is large, so a quick run gives it fewer.
 COUNT, QUICK_COUNT, QUICK_ACCURATE_COUNT = 500, 100, 40
-PICTURES = 3
+PICTURES = 3  # the rows of Figures 8 and 9
 
 
 @dataclass(frozen=True, kw_only=True)
