@@ -128,14 +128,17 @@ def test_examples_are_read_only_when_indexed(result, monkeypatch):
     assert MODEL(fooled.adversarial).argmax(1).equal(fooled.predicted)
     assert again.adversarial[0].isnan().all()
     assert (2 * fooled.adversarial - fooled.adversarial == fooled.adversarial).all()
-    whole = yoao.load_run("run", inputs=lambda places: IMAGES[places]).in_memory()
-    assert whole.adversarial[~result.success].equal(IMAGES[~result.success])
+    whole = yoao.load_run("run", inputs=lambda places: IMAGES[places])
+    assert pickle.loads(pickle.dumps(whole)).status == result.status
+    assert whole.in_memory().adversarial[~result.success].equal(IMAGES[~result.success])
 
 
 def test_saving_loses_nothing(result):
     Path("mine/images").mkdir(parents=True)
     with pytest.raises(yoao.InputError, match="no part of a run"):
         result.save("mine")
+    with pytest.raises(yoao.InputError, match="nothing to save"):
+        result[[]].save("run")
     result.save("run")
     with pytest.raises(yoao.InputError, match="overwrite=True"):
         result[:5].save("run")
@@ -240,6 +243,8 @@ def test_a_comparison_has_a_row_for_each_cell():
         assert rates["success_rate"].tolist() == exact
         assert [part.success_rate for part in shown] == [n["success_rate"] for n in shown.lines]
         assert len(lines_of(shown.plot())) == 2 and "cannot be ranked" not in shown._repr_html_()
+    for row in rows():
+        assert Path("run", row["image"]).is_file() == (row["status"] == "fooled")
     links = re.findall('href="(.*?)"', Path("run/report.html").read_text(encoding="utf-8"))
     assert len(links) == 4 and all(Path("run", link.replace("%40", "@")).exists() for link in links)
 

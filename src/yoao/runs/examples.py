@@ -54,6 +54,9 @@ class Examples:
     def __repr__(self) -> str:
         return f"Examples({len(self)} inputs, read from their files when indexed)"
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"inputs": None}  # The data stays behind.
+
     @property
     def shape(self) -> torch.Size:
         return torch.Size([len(self), *self.blank.shape])

@@ -52,6 +52,8 @@ class View:
                 of yours that would be overwritten.
         """
         run, folder = self._run, RunFolder(Path(path).expanduser())
+        if not run.summary["count"]:
+            raise InputError("This result has no inputs, so there is nothing to save.")
         folder.check_usable(())
         if isinstance(run.images, StoredFiles) and run.images.lies_in(folder.path):
             raise InputError(f"This result is read from {folder.path}; save it to another folder.")

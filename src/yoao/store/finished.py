@@ -102,12 +102,20 @@ class Run:
         if self.manifest["command"] == "detect":
             folder.write_table("detections.csv", map(as_text, self.boxes), columns_of(Box))
         for name, rows in self.tables.items():
-            folder.write_table(name, rows)
+            folder.write_table(
+                name, self._of_parts(rows, folder) if name == "results.csv" else rows
+            )
         for name, content in self.files.items():
             write_whole(folder.path / name, content)
         if self.perturbation is not None:
             np.save(array := io.BytesIO(), self.perturbation.cpu().numpy())
             write_whole(folder.path / PERTURBATION, array.getvalue())
+
+    def _of_parts(self, rows: Iterable[Mapping[str, Any]], folder: RunFolder) -> Iterator[Any]:
+        """A comparison's rows, with the files that its parts have just been given."""
+        own = ((name, row["image"]) for name in self.parts for row in folder.part(name).rows())
+        for row, (name, image) in zip(rows, own, strict=True):
+            yield {**row, "image": image and f"{name}/{image}"}
 
     def _with_files(self, records: Sequence[Record], folder: RunFolder) -> Iterator[Record]:
         # A PNG has 16 bits only where 8 would not hold its image.
