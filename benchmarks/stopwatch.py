@@ -11,7 +11,7 @@ from importlib import import_module
 from pathlib import Path
 
 PARTS = {
-    "yoao.core.classifier:Classifier._scores": "passes",
+    "yoao.core.network:Network._run": "passes",
     "yoao.core.oracle:input_gradient": "passes",
     "yoao.attacks.runner:Runner.run": "run",
     "yoao.data.imageset:ImageSet.read": "decoding",

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 import toys
 import yoao
 from yoao.attacks import METHODS
-from yoao.core import oracle
+from yoao.core import fitting
 from yoao.core.classifier import Classifier
 from yoao.core.smoothing import Smoothing
 from yoao.core.tuning import Recorder, TunedView
@@ -17,7 +17,7 @@ from yoao.core.tuning import Recorder, TunedView
 
 @pytest.fixture
 def always_tune(monkeypatch):
-    monkeypatch.setattr(oracle, "WORTH_TUNING_BYTES", 0)
+    monkeypatch.setattr(fitting, "WORTH_TUNING_BYTES", 0)
 
 
 def view_of(model, x):
@@ -89,7 +89,7 @@ def test_a_branch_that_tuning_did_not_see_falls_back_to_the_model(always_tune):
 def test_tuning_does_not_change_the_result(monkeypatch):
     model, x = toys.network(), toys.images(100)
     plain = yoao.attack(model, x, method="deepfool")
-    monkeypatch.setattr(oracle, "WORTH_TUNING_BYTES", 0)
+    monkeypatch.setattr(fitting, "WORTH_TUNING_BYTES", 0)
     tuned = yoao.attack(model, x, method="deepfool", precision="full")
     torch.testing.assert_close(tuned.distance, plain.distance, rtol=1e-2, atol=1e-5)
     assert tuned.forwards.sum() > plain.forwards.sum()  # the view was checked
@@ -111,7 +111,7 @@ def test_a_few_large_inputs_are_not_worth_tuning(count):
 def test_verdicts_hold_after_a_search_in_bfloat16(
     always_tune, monkeypatch, method, norm, precision
 ):
-    monkeypatch.setattr(oracle, "has_fast_bfloat16", lambda device: True)
+    monkeypatch.setattr(fitting, "has_fast_bfloat16", lambda device: True)
     model, x, formats = toys.network(), toys.images(150, grid=True), set()
     model[-1].register_forward_hook(lambda module, inputs, output: formats.add(output.dtype))
     result = toys.attack(method, norm, model, x, steps=30, precision=precision)

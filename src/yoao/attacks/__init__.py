@@ -13,6 +13,7 @@ FILES = [
     "superdeepfool",
     "sparsefool",
     "pgd",
+    "margin_pgd",
     "pifgsmpp",
     "apgd",
     "square",

@@ -1,16 +1,17 @@
 """`anneal`: a fixed budget, spent in falling steps along smoothed gradients."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
-from yoao.attacks.ascent import ascend, budget
+from yoao.attacks.ascent import Step, ascend, budget, loss_gradient
 from yoao.attacks.deepfool import smooth_norm
 from yoao.attacks.method import LINF, Method
-from yoao.core.goals import Goal
 from yoao.core.norms import unit
-from yoao.core.problem import FirstGradient, Problem
+from yoao.core.problem import FirstGradient, Problem, loss_of
 
-SMOOTH_LOSS_GRADIENT = FirstGradient("cross-entropy", Goal.cross_entropy, smoothing=0.4)
+SMOOTH_LOSS_GRADIENT = FirstGradient("cross-entropy", loss_of, smoothing=0.4)
 
 
 def anneal(
@@ -21,11 +22,12 @@ def anneal(
     sizes = iter((budget(problem) * shares * (1.25 / shares.sum()).clamp(min=1)).tolist())
     mean = torch.zeros_like(problem.x)
 
-    def move(rows: Tensor, gradient: Tensor) -> Tensor:
-        mean[rows] = direction = momentum * mean[rows] + unit(gradient)[0]
+    def move(step: Step, gradient: Tensor) -> Tensor:
+        mean[step.rows] = direction = momentum * mean[step.rows] + unit(gradient)[0]
         return next(sizes) * smooth_norm(problem).ascent(direction)
 
-    return ascend(problem, move, steps, None, early_stop, SMOOTH_LOSS_GRADIENT.smoothing)
+    gradient = partial(loss_gradient, rounded=early_stop, smoothing=SMOOTH_LOSS_GRADIENT.smoothing)
+    return ascend(problem, move, steps, None, early_stop, gradient)
 
 
 METHODS = {"anneal": Method(anneal, LINF | {"l2": 1.0}, 3, SMOOTH_LOSS_GRADIENT)}

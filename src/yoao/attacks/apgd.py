@@ -1,19 +1,22 @@
 """APGD: Croce and Hein, ICML 2020 (Algorithm 1), and for L1, ICML 2021."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from yoao.attacks.ascent import budget
+from yoao.attacks.ascent import Step, ascend, budget
 from yoao.attacks.deepfool import smooth_norm, strongest_rivals
 from yoao.attacks.method import LINF, Method
-from yoao.core.goals import Goal, logit
+from yoao.core.best import Best
+from yoao.core.goals import Goal, Output, column
 from yoao.core.norms import L1, TINY, Linf
-from yoao.core.problem import Problem
+from yoao.core.oracle import Passes
+from yoao.core.problem import Loss, Problem, loss_of
 from yoao.core.rows import Rows, where
-from yoao.core.threat import Threat
+from yoao.tasks.classification import ClassGoal
 
 
 def apgd(
@@ -31,24 +34,29 @@ def apgd(
     `steps` steps, and takes only the rows that are not yet fooled.
     """
     points, rows = problem.x.clone(), problem.all_rows()
-    each_rival = loss == "targeted" and problem.goal.targets is None
-    aims = strongest_rivals(problem, rivals).unbind(1) if each_rival else [problem.goal.targets]
-    for aim in restarts * list(aims):
+    each_rival = loss == "targeted" and not problem.goal.targeted
+    for rival in restarts * (list(strongest_rivals(problem, rivals).T) if each_rival else [None]):
         live = problem[rows]
-        goal = replace(live.goal, targets=None if aim is None else aim[rows])
-        points[rows], fooled = run(live, goal, loss == "ce", steps, early_stop)
+        aim = live.goal
+        if rival is not None and isinstance(aim, ClassGoal):
+            aim = replace(aim, targets=rival[rows])
+        points[rows], fooled = run(
+            live, aim, loss_of if loss == "ce" else ratio_loss, steps, early_stop
+        )
         if not len(rows := rows[~fooled]):
             break
     return points
 
 
-def ratio_loss(goal: Goal, logits: Tensor) -> Tensor:
+def ratio_loss(goal: Goal, logits: Output) -> Tensor:
     """DLR. With too few classes for its denominator, the margin alone."""
+    gap = -replace(goal, guard=None).margin(logits)
+    if not isinstance(goal, ClassGoal):
+        return gap
     z = logits.topk(min(4, logits.shape[1])).values
     if goal.targets is None:
-        gap = -replace(goal, guard=None).margin(logits)
         return gap / (z[:, 0] - z[:, 2] + 1e-12) if z.shape[1] >= 3 else gap
-    gap = logit(logits, goal.targets) - logit(logits, goal.labels)
+    gap = column(goal.gaps(logits), goal.targets)
     return gap / (z[:, 0] - (z[:, 2] + z[:, 3]) / 2 + 1e-12) if z.shape[1] >= 4 else gap
 
 
@@ -61,6 +69,7 @@ class Point(Rows):
 
 @dataclass
 class State(Rows):
+    rows: Tensor
     now: Point
     best: Point
     previous: Tensor
@@ -72,48 +81,54 @@ class State(Rows):
 
 
 def run(
-    problem: Problem, aim: Goal, cross_entropy: bool, steps: int, early_stop: bool
+    problem: Problem, aim: Goal, loss: Loss, steps: int, early_stop: bool
 ) -> tuple[Tensor, Tensor]:
     """One run from a random start: its points, and which are fooled.
 
     Those leave at once, or else keep their fooled point with the highest loss.
     """
-    eps, sparse = budget(problem), isinstance(problem.threat.norm, L1)
-    rows, points = problem.all_rows(), problem.x.clone()
-    fooled, kept_loss = torch.zeros_like(rows, dtype=torch.bool), torch.zeros_like(points[:, 0])
-    loss = Goal.cross_entropy if cross_entropy else ratio_loss
-    checks = checkpoints(steps, sparse)
+    sparse, best = isinstance(problem.threat.norm, L1), Best.none(problem.x)
+    checks, losses = checkpoints(steps, sparse), torch.empty_like(best.score)
+    state: State | None = None
 
-    def visit(u: Tensor) -> tuple[Point, Tensor]:
+    def gradient(step: Step) -> Passes:
         # Iterates stay continuous, but are judged as they would be returned.
-        judged = problem.threat.project(u)
-        logits, gradient = problem.gradient(judged, loss, aim)
-        value, reached = loss(aim, logits), problem.surely_reached(logits)
-        kept = where(~fooled[rows] | (reached & (value > kept_loss[rows])))
-        places = rows[kept]
-        points[places], kept_loss[places], fooled[places] = judged[kept], value[kept], reached[kept]
-        left = where(~(reached & early_stop))
-        return Point(u, value, problem.threat.masked(gradient)), left
+        live, point = step.problem, step.problem.threat.project(step.u)
+        output, slope = live.gradient(point, loss, aim[step.rows])
+        losses[step.rows] = value = loss(aim[step.rows], output)
+        best.offer(step.rows, Best(point, (-value).where(live.surely_reached(output), math.inf)))
+        return output, slope
 
-    first, left = visit(project(problem.threat, problem.x + start_noise(problem)))
-    one = torch.ones_like(first.loss)
-    checked = one * problem.x.shape[1] if sparse else first.loss
-    alpha = one * (eps if sparse else 2 * eps)
-    state = State(first, first, first.u, alpha, 0 * one, checked, one > 0, 0.2 * one)
-    for step in range(1, steps + 1):
-        rows, problem, aim, state = rows[left], problem[left], aim[left], state[left]
-        if not len(rows):
-            break
-        problem.count_step()
-        u = sparse_step(problem, state) if sparse else momentum_step(problem, state, step == 1)
-        new, left = visit(u)
-        state.rises = state.rises + (new.loss > state.now.loss)
-        state.previous, state.now = state.now.u, new
-        state.best = state.best.where(new.loss > state.best.loss, new)
-        if step in checks:
-            back = adapt_sparsity(problem, state) if sparse else adapt_step(state, checks[step])
+    def move(step: Step, slope: Tensor) -> Tensor:
+        nonlocal state
+        live, new = step.problem, Point(step.u, losses[step.rows], slope)
+        if state is None:
+            state = first_state(step, new, sparse)
+        else:
+            if len(step.rows) < len(state.rows):
+                state = state[where(torch.isin(state.rows, step.rows))]
+            state.rises = state.rises + (new.loss > state.now.loss)
+            state.previous, state.now = state.now.u, new
+            state.best = state.best.where(new.loss > state.best.loss, new)
+        if gap := checks.get(step.number):
+            back = adapt_sparsity(live, state) if sparse else adapt_step(state, gap)
             state.now = state.now.where(back, state.best)
-    return points, fooled
+        u = sparse_step(live, state) if sparse else momentum_step(live, state, not step.number)
+        return u - step.u
+
+    points = ascend(problem, move, steps, problem.x + start_noise(problem), early_stop, gradient)
+    if len(rows := where(best.score.isinf())):
+        points[rows] = problem[rows].threat.project(points[rows])
+        reached = problem[rows].goal.reached(problem[rows].judge(points[rows]))
+        best.points[rows], best.score[rows[reached]] = points[rows], 0
+    return best.points, best.score.isfinite()
+
+
+def first_state(step: Step, first: Point, sparse: bool) -> State:
+    one, eps = torch.ones_like(first.loss), budget(step.problem)
+    checked = one * step.u.shape[1] if sparse else first.loss
+    alpha = one * (eps if sparse else 2 * eps)
+    return State(step.rows, first, first, first.u, alpha, 0 * one, checked, one > 0, 0.2 * one)
 
 
 def checkpoints(steps: int, sparse: bool) -> dict[int, int]:
@@ -139,10 +154,10 @@ def start_noise(problem: Problem) -> Tensor:
 
 def momentum_step(problem: Problem, state: State, first: bool) -> Tensor:
     u, direction = state.now.u, smooth_norm(problem).ascent(state.now.gradient)
-    v = project(problem.threat, u + state.alpha[:, None] * direction)
+    v = problem.threat.continuous.nearest(u + state.alpha[:, None] * direction)
     if first:
         return v
-    return project(problem.threat, u + 0.75 * (v - u) + 0.25 * (u - state.previous))
+    return problem.threat.continuous.nearest(u + 0.75 * (v - u) + 0.25 * (u - state.previous))
 
 
 def adapt_step(state: State, gap: int) -> Tensor:
@@ -159,7 +174,7 @@ def sparse_step(problem: Problem, state: State) -> Tensor:
     place = ((1 - state.sparsity) * entries).long().clamp(0, entries - 1)
     direction = gradient.sign() * (sizes >= sizes.sort().values.gather(1, place[:, None]))
     length = state.alpha / direction.abs().sum(1).clamp(min=TINY)
-    return project(problem.threat, state.now.u + length[:, None] * direction)
+    return problem.threat.continuous.nearest(state.now.u + length[:, None] * direction)
 
 
 def adapt_sparsity(problem: Problem, state: State) -> Tensor:
@@ -169,21 +184,6 @@ def adapt_sparsity(problem: Problem, state: State) -> Tensor:
     state.alpha = (state.alpha / 1.5).clamp(min=eps / 10).where(~sparser, eps)
     state.sparsity, state.checked = entries / (1.5 * problem.x.shape[1]), entries
     return sparser
-
-
-def project(threat: Threat, points: Tensor) -> Tensor:
-    """Onto the ball and the range, off the grid."""
-    if isinstance(threat.norm, L1):
-        # Clipping before or after the projection would waste budget, so do both at once.
-        delta = points - threat.x
-        sizes, room = delta.abs(), threat.room(delta)
-        low, high = torch.zeros_like(sizes[:, :1]), sizes.amax(1, keepdim=True)
-        for _ in range(24):
-            cut = (low + high) / 2
-            over = (sizes - cut).clamp_(min=0).minimum(room).sum(1, keepdim=True) > threat.radius
-            low, high = low.where(~over, cut), high.where(over, cut)
-        points = threat.x + delta.sign() * (sizes - high).clamp_(min=0).minimum(room)
-    return replace(threat, levels=None).project(points)
 
 
 METHODS = {"apgd": Method(apgd, LINF | {"l2": 0.5, "l1": 12.0}, 5)}

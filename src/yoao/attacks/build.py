@@ -8,16 +8,18 @@ import torch
 from torch import Tensor
 
 from yoao.attacks.config import AttackConfig
-from yoao.core.classifier import VOTES
 from yoao.core.errors import InputError
-from yoao.core.goals import Goal
+from yoao.core.goals import Goal, Output
+from yoao.core.network import VOTES
 from yoao.core.oracle import Oracle, Passes
-from yoao.core.outputs import spread
-from yoao.core.problem import FirstGradient, Problem, Verdicts
+from yoao.core.problem import Cache, FirstGradient, Problem, Verdicts, cached
 from yoao.core.rows import where
 from yoao.core.samples import as_classes, as_tensor
+from yoao.core.task import Request, Task
 from yoao.core.threat import GRID_TOLERANCE, Threat
 
+# A search sees a noisy mean, and has to end so many deviations past the boundary to win the vote.
+NOISE_ALLOWANCE = 1.5
 # Above the budgets that papers give for a range of 0 to 1, and under any that they give in levels.
 LEAST_GREY_LEVELS = {"linf": 0.5, "l2": 5, "l1": 100}
 
@@ -108,14 +110,6 @@ def check_range(threat: Threat) -> Tensor:
     return finite
 
 
-def check_classes(name: str, classes: Tensor | None, count: int) -> None:
-    if classes is not None and int(classes.max()) >= count:
-        raise InputError(
-            f"There is a {name} {int(classes.max())}, but the model has {count} classes; "
-            f"number them from 0 to {count - 1}."
-        )
-
-
 def chunk_mask(mask: Any, shape: torch.Size, places: slice, count: int | None) -> Tensor | None:
     """`places` says where this chunk's rows stand among all `count` inputs."""
     if mask is None:
@@ -152,68 +146,50 @@ def chunk_targets(settings: AttackConfig, places: slice, count: int | None) -> T
 
 
 def build_problem(
-    oracle: Oracle,
-    threat: Threat,
-    labels: Tensor | None,
-    targets: Tensor | None,
-    settings: AttackConfig,
-) -> Problem:
-    """Runs the clean pass, which also takes the method's first gradient where it has one."""
+    oracle: Oracle, threat: Threat, task: Task, request: Request,
+    first: FirstGradient | None = None, cache: Cache | None = None,
+) -> Problem:  # fmt: skip
+    """Runs the clean pass, which also takes the method's `first` gradient where it has one."""
     x, rows = threat.x, torch.arange(len(threat.x), device=threat.x.device)
     finite = x.sum(1).isfinite()
     x = x if finite.all() else x.nan_to_num(0, 0, 0)
 
-    def goal_of(logits: Tensor, part: slice | Tensor = slice(None)) -> Goal:
-        check_classes("label", labels, logits.shape[1])
-        check_classes("target", targets, logits.shape[1])
-        return Goal(
-            logits.argmax(1) if labels is None else labels[part],
-            None if targets is None else targets[part],
-            settings.confidence,
-        )
+    def with_gradient(first: FirstGradient, rows: Tensor) -> Passes:
+        def loss(output: Output, part: slice) -> Tensor:
+            return first.loss(task.goal(output.detach(), request[rows[part]]), output)
 
-    def with_gradient(first_gradient: FirstGradient, rows: Tensor) -> Passes:
-        clean, gradient = oracle.differentiate(
-            x[rows],
-            rows,
-            lambda z, part: first_gradient.loss(goal_of(z, rows[part]), z),
-            first_gradient.smoothing,
-        )
-        if not oracle.doubt:
+        clean, gradient = oracle.differentiate(x[rows], rows, loss, first.smoothing)
+        if not (doubt := oracle.source.doubt):
             return clean, gradient
         # The tuned view is believed only where it is clearly right; the rest go to the model.
-        guessed = goal_of(clean, rows).labels
-        lead = Goal(guessed).margin(clean)
-        if len(unsure := where(~(lead > 2 * oracle.doubt * spread(clean)))):
-            clean[unsure] = oracle.logits(x[rows[unsure]], rows[unsure])
-        if len(changed := where(goal_of(clean, rows).labels != guessed)):
-            goal, again = goal_of(clean, rows)[changed], rows[changed]
+        guess = task.goal(clean, request[rows])
+        if len(unsure := where(~(lead(guess, clean) > 2 * doubt * guess.scale(clean)))):
+            clean[unsure] = oracle.outputs(x[rows[unsure]], rows[unsure])
+        if request.labels is None and len(changed := where(lead(guess, clean) <= 0)):
+            goal, again = task.goal(clean[changed], request[rows[changed]]), rows[changed]
             gradient[changed] = oracle.differentiate(
-                x[again],
-                again,
-                lambda z, part: first_gradient.loss(goal[part], z),
-                first_gradient.smoothing,
+                x[again], again, lambda z, part: first.loss(goal[part], z), first.smoothing
             )[1]
         return clean, gradient
 
     unset, gradient = torch.full_like(rows, -1), None
-    if first_gradient := settings.method.first_gradient:
-        question = f"{first_gradient.name} {first_gradient.smoothing} {settings.confidence}"
-        classes = torch.stack([unset if c is None else c for c in (labels, targets)], 1)
-        clean, gradient = oracle.remembered(
-            question, x, classes, partial(with_gradient, first_gradient)
-        )
+    if first:
+        question = f"{first.name} {first.smoothing} {request.confidence}"
+        key = torch.stack([unset if c is None else c for c in (request.labels, request.targets)], 1)
+        clean, gradient = cached(cache, question, x, key, partial(with_gradient, first))
     else:
-        clean, _ = oracle.remembered(
-            "clean", x, unset, lambda r: (oracle.logits(x[r], r), x[r, :0])
-        )
-    clean[~finite] = torch.nan
-    noise = 0 * clean[:, 0]
+        clean, _ = cached(cache, "clean", x, unset, lambda r: (oracle.outputs(x[r], r), x[r, :0]))
+    noise: Tensor | float = 0.0
     if oracle.classifier.randomised:
         draws = oracle.draws(x, rows, VOTES)
-        clean = clean.where(~finite[:, None], draws.mean(0))
-        # A search sees a noisy mean, and has to end well past the boundary to win the vote.
-        noise = 1.5 * torch.stack([Goal(clean.argmax(1)).margin(z) for z in draws]).std(0)
-    oracle.classifier.check_single_score(clean)
-    goal = replace(goal_of(clean), guard=oracle.classifier.guard(clean) + noise)
-    return Problem(oracle, goal, threat, clean, gradient, rows, Verdicts.none(x, clean))
+        clean = torch.stack(draws).mean(0) if isinstance(clean, Tensor) else clean
+        goal = task.goal(clean, request)
+        noise = NOISE_ALLOWANCE * torch.stack([lead(goal, z) for z in draws]).std(0)
+    clean[where(~finite)] = torch.nan
+    goal = replace(task.goal(clean, request), guard=oracle.classifier.guard(clean) + noise)
+    return Problem(oracle, goal, threat, clean, gradient, rows, Verdicts.none(x, clean), cache)
+
+
+def lead(goal: Goal, output: Output) -> Tensor:
+    """How far the output is from the nearest boundary, whatever the target."""
+    return -goal.gaps(output).amax(1)

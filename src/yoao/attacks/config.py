@@ -15,10 +15,11 @@ from torch import Tensor
 from yoao.attacks import METHODS
 from yoao.attacks.custom import AttackFunction, run_custom
 from yoao.attacks.method import Method, free
-from yoao.core.classifier import Model, Normalize
 from yoao.core.errors import InputError
+from yoao.core.network import Model, Normalize
 from yoao.core.norms import NORMS, Norm
 from yoao.core.samples import as_tensor
+from yoao.core.task import Task
 from yoao.core.threat import span_of
 
 Levels = int | Literal["auto"] | None
@@ -47,6 +48,7 @@ class AttackConfig:
     cache: str | os.PathLike[str] | None = None
     cache_gb: float = 2.0
     substitute: Model | None = None
+    task: Task | None = None  # by default, classification
     stored_levels: int = 256  # the grid of the data's files, which levels="auto" looks for
 
     @classmethod

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from yoao.core.errors import InputError
 from yoao.core.problem import Problem
+from yoao.tasks.classification import ClassGoal
 
 AttackFunction = Callable[..., Tensor]
 
@@ -36,7 +37,9 @@ def run_custom(function: AttackFunction, problem: Problem, **options: Any) -> Te
     for rows in problem.all_rows().split(problem.oracle.batch_size):
         batch = problem[rows]
         model, inputs = CountingModel(batch), batch.x.view(-1, *batch.oracle.shape).clone()
-        classes = batch.goal.labels if batch.goal.targets is None else batch.goal.targets
+        if not isinstance(goal := batch.goal, ClassGoal):
+            raise InputError("An attack function is given logits and classes; name a method.")
+        classes = goal.labels if goal.targets is None else goal.targets
         with torch.enable_grad():
             output = function(model, inputs, classes.clone(), **options)
         if not isinstance(output, Tensor) or output.shape != inputs.shape:

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from yoao.attacks.method import Method, free
-from yoao.core.goals import logit, without
 from yoao.core.norms import TINY, SmoothNorm
 from yoao.core.problem import Problem, unsolved
 from yoao.core.rows import where
@@ -50,7 +49,7 @@ def step_to_planes(
 
 
 def choose_plane(problem: Problem, rivals: int, exhaustive: bool = False) -> Plane:
-    if problem.goal.targets is None:
+    if not problem.goal.targeted:
         return NearestPlane(problem, strongest_rivals(problem, rivals), exhaustive)
 
     def towards_target(rows: Tensor, live: Problem, u: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
@@ -73,7 +72,7 @@ class NearestPlane:
         self.sizes = problem.x.new_full(rivals.shape, torch.nan)  # the last ‖w_k‖
 
     def __call__(self, rows: Tensor, live: Problem, u: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
-        f = z.gather(1, self.rivals[rows]) - logit(z, live.goal.labels)[:, None]
+        f = live.goal.gaps(z).gather(1, self.rivals[rows])
         guess, order = (f.abs() / self.sizes[rows]).sort(stable=True)
         counts = (~(guess > 3 * guess[:, :1]) | self.exhaustive).sum(1)
         nearest_f, nearest_w = torch.empty_like(u[:, 0]), torch.empty_like(u)
@@ -95,7 +94,7 @@ def best_plane(
     """f_k and w_k of the rival with the highest merit(f_k, ‖w_k‖), and every rival's ‖w_k‖."""
     rows, sizes, best = problem.all_rows(), [], None
     for group in rivals.split(RIVALS_AT_ONCE, dim=1):
-        f, w = problem.gaps(u, group, problem.goal.labels)
+        f, w = problem.gaps(u, group)
         sizes.append(smooth_norm(problem).dual(w).clamp(min=TINY))
         score, k = merit(f, sizes[-1]).max(1)
         if best is None:
@@ -107,9 +106,9 @@ def best_plane(
 
 
 def strongest_rivals(problem: Problem, count: int) -> Tensor:
-    """The classes other than the label with the highest logits at x, strongest first."""
-    others = without(problem.clean, problem.goal.labels)
-    return others.topk(min(count, others.shape[1] - 1)).indices
+    """The boundaries with the least gap at x, such as the strongest other classes, in order."""
+    gaps = problem.goal.gaps(problem.clean)
+    return gaps.topk(min(count, int((~gaps[0].isneginf()).sum()))).indices
 
 
 def smooth_norm(problem: Problem) -> SmoothNorm:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from yoao.attacks.crossing import find_crossing
+from yoao.core.best import Best
 from yoao.core.norms import L0, L1, TINY, dot, unit
 from yoao.core.problem import Problem
 from yoao.core.ray import Ray
@@ -47,17 +48,16 @@ class State(Rows):
     steps: Tensor  # how many gradients this row may take in all
 
 
-class Best:
+class Nearest:
     """The nearest adversarial point of each row so far."""
 
     def __init__(self, problem: Problem) -> None:
-        self.threat, self.points = problem.threat, problem.x.clone()
-        self.distance = torch.full_like(problem.x[:, 0], math.inf)
+        self.threat, self._best = problem.threat, Best.none(problem.x)
+        self.points, self.distance = self._best.points, self._best.score
 
     def offer(self, rows: Tensor, points: Tensor, adversarial: Tensor) -> None:
         distance = self.threat.norm.size(points - self.threat.x[rows])
-        nearer = where(adversarial & (distance < self.distance[rows]))
-        self.points[rows[nearer]], self.distance[rows[nearer]] = points[nearer], distance[nearer]
+        self._best.offer(rows, Best(points, distance.where(adversarial, math.inf)))
 
 
 def begin(problem: Problem, gradient: Tensor, steps: Tensor) -> State:
@@ -73,7 +73,7 @@ def begin(problem: Problem, gradient: Tensor, steps: Tensor) -> State:
 
 
 def advance(
-    problem: Problem, state: State, step: int, rows: Tensor, best: Best, smoothing: float
+    problem: Problem, state: State, step: int, rows: Tensor, best: Nearest, smoothing: float
 ) -> State:
     """Takes the gradient at u, averages it in, and moves u to the new linear boundary."""
     progress = ((step - 1) / (state.steps - 2).clamp(min=1)).to(state.rate)
@@ -112,7 +112,7 @@ def look(
     problem: Problem,
     u: Tensor,
     rows: Tensor,
-    best: Best,
+    best: Nearest,
     temperature: Tensor | None = None,
     smoothing: float = 0.0,
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -123,7 +123,7 @@ def look(
     return problem.goal.margin(logits).nan_to_num(0), *unit(problem.threat.masked(gradient.neg_()))
 
 
-def finish(problem: Problem, state: State, best: Best) -> None:
+def finish(problem: Problem, state: State, best: Nearest) -> None:
     """Finds the true crossing along the last direction."""
     gradient = state.direction * state.rate[:, None]
     gain = dot(gradient, state.u - problem.x).clamp(min=TINY)

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 from torch import Tensor
 
@@ -22,6 +23,7 @@ class Method:
     first_gradient: FirstGradient | None = None
     targeted: bool = True
     confident: bool = False  # whether it can meet a floor on confidence
+    needs: Literal["gradients", "scores", "labels"] = "gradients"  # of the model
     needs_images: bool = False  # of shape (channels, height, width)
 
     @cached_property

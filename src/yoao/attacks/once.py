@@ -7,12 +7,11 @@ from torch import Tensor
 
 from yoao.attacks.crossing import find_crossing
 from yoao.attacks.method import Method, free
-from yoao.core.goals import Goal
-from yoao.core.problem import FirstGradient, Problem
+from yoao.core.problem import FirstGradient, Problem, margin_of
 from yoao.core.ray import Ray
 from yoao.core.rows import where
 
-MARGIN_GRADIENT = FirstGradient("margin", Goal.margin, smoothing=1.0)
+MARGIN_GRADIENT = FirstGradient("margin", margin_of, smoothing=1.0)
 
 
 def once(

@@ -27,12 +27,12 @@ def onepixel(problem: Problem, *, steps: int = 10, pixels: int = 1, population: 
         for index in range(size):
             left, _, logits = queries.ask(painted(queries.problem, children[:, index]))
             if not len(left):
-                return queries.points
+                return queries.best.points
             members, children, losses = members[left], children[left], losses[left]
-            loss = queries.problem.goal.cross_entropy(logits)
+            loss = queries.problem.goal.loss(logits)
             better = loss > losses[:, index]
             members[better, index], losses[better, index] = children[better, index], loss[better]
-    return queries.result(painted(queries.problem, fittest(members, losses)))
+    return queries.best.points
 
 
 def fittest(members: Tensor, losses: Tensor) -> Tensor:
@@ -58,4 +58,4 @@ def painted(problem: Problem, genes: Tensor) -> Tensor:
     return images.flatten(1)
 
 
-METHODS = {"onepixel": Method(onepixel, free("l0"), 0, needs_images=True)}
+METHODS = {"onepixel": Method(onepixel, free("l0"), 0, needs="scores", needs_images=True)}

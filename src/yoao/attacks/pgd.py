@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from yoao.attacks.ascent import LOSS_GRADIENT, ascend, budget, steepest
+from yoao.attacks.ascent import LOSS_GRADIENT, Step, ascend, budget, steepest
 from yoao.attacks.method import LINF, Method
 from yoao.core.norms import L2, TINY, unit
 from yoao.core.problem import Problem
@@ -11,12 +11,12 @@ from yoao.core.problem import Problem
 
 def fgsm(problem: Problem) -> Tensor:
     """Goodfellow, Shlens and Szegedy 2015: one step of the whole budget."""
-    return ascend(problem, steepest(problem, budget(problem)), steps=1)
+    return ascend(problem, steepest(budget(problem)), steps=1)
 
 
 def ffgsm(problem: Problem, *, step_size: float | None = None) -> Tensor:
     """Wong, Rice and Kolter 2020: one step, of 1.25ε by default, from a random start."""
-    move = steepest(problem, step_size or 1.25 * budget(problem))
+    move = steepest(step_size or 1.25 * budget(problem))
     return ascend(problem, move, steps=1, start=random_start(problem))
 
 
@@ -24,7 +24,7 @@ def bim(
     problem: Problem, *, steps: int = 10, step_size: float | None = None, early_stop: bool = False
 ) -> Tensor:
     """Kurakin, Goodfellow and Bengio 2016: steps of ε/4 by default, from x."""
-    move = steepest(problem, step_size or budget(problem) / 4)
+    move = steepest(step_size or budget(problem) / 4)
     return ascend(problem, move, steps, early_stop=early_stop)
 
 
@@ -33,7 +33,7 @@ def pgd(
 ) -> Tensor:
     """Madry et al. 2018: steps of ε/4 by default, or ε/5 in L2, from a random start."""
     usual = budget(problem) / (5 if isinstance(problem.threat.norm, L2) else 4)
-    move = steepest(problem, step_size or usual)
+    move = steepest(step_size or usual)
     return ascend(problem, move, steps, random_start(problem), early_stop)
 
 
@@ -43,9 +43,11 @@ def mifgsm(
     """Dong et al. 2018: steps of ε/4 by default, along a sum of normalised gradients."""
     alpha, a = step_size or budget(problem) / 4, torch.zeros_like(problem.x)
 
-    def move(rows: Tensor, gradient: Tensor) -> Tensor:
-        a[rows] = momentum * a[rows] + gradient / gradient.abs().mean(1, True).clamp(min=TINY)
-        return alpha * a[rows].sign()
+    def move(step: Step, gradient: Tensor) -> Tensor:
+        a[step.rows] = momentum * a[step.rows] + gradient / gradient.abs().mean(1, True).clamp(
+            min=TINY
+        )
+        return alpha * a[step.rows].sign()
 
     return ascend(problem, move, steps)
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from yoao.attacks.ascent import LOSS_GRADIENT, ascend, budget
+from yoao.attacks.ascent import LOSS_GRADIENT, Step, ascend, budget
 from yoao.attacks.method import Method
 from yoao.core.problem import Problem
 
@@ -29,10 +29,10 @@ def pifgsmpp(
         kernels = kernel.expand(channels, 1, 3, 3)
         return F.conv2d(images, kernels, padding=1, groups=channels).flatten(1)
 
-    def move(rows: Tensor, gradient: Tensor) -> Tensor:
+    def move(step: Step, gradient: Tensor) -> Tensor:
         s = convolve(gradient, blur).sign()
-        a[rows] += S * s
-        overflow = a[rows].sign() * (a[rows].abs() - eps).clamp(min=0)
+        a[step.rows] += S * s
+        overflow = a[step.rows].sign() * (a[step.rows].abs() - eps).clamp(min=0)
         return S * s + spill * S * convolve(overflow, W).sign()
 
     return ascend(problem, move, steps)

@@ -17,7 +17,7 @@ def pixle(
     are random, as in torchattacks, which the YOAO paper's table fits.
     """
     queries, best = Queries(problem), problem.x
-    best_loss = problem.goal.cross_entropy(problem.clean)
+    best_loss = problem.goal.loss(problem.clean)
     for _ in range(steps):
         queries.problem.count_step()
         working = best
@@ -26,11 +26,11 @@ def pixle(
                 scattered(queries.problem, working, shortest, longest)
             )
             if not len(left):
-                return queries.points
-            loss = queries.problem.goal.cross_entropy(logits)
+                return queries.best.points
+            loss = queries.problem.goal.loss(logits)
             working, better = working[left], loss > best_loss[left]
             best, best_loss = points.where(better[:, None], best[left]), loss.fmax(best_loss[left])
-    return queries.result(best)
+    return queries.best.points
 
 
 def scattered(problem: Problem, working: Tensor, shortest: int, longest: int) -> Tensor:
@@ -55,4 +55,4 @@ def scattered(problem: Problem, working: Tensor, shortest: int, longest: int) ->
     return pixels.flatten(1)
 
 
-METHODS = {"pixle": Method(pixle, free("l0"), 0, needs_images=True)}
+METHODS = {"pixle": Method(pixle, free("l0"), 0, needs="scores", needs_images=True)}

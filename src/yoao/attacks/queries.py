@@ -1,45 +1,63 @@
-"""What the attacks without gradients share: asking the model, and keeping the first success."""
+"""What the attacks without gradients share: the random search, and keeping the best answer."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable
+from typing import Any
 
-import torch
 from torch import Tensor
 
+from yoao.core.best import Best
+from yoao.core.goals import Output
 from yoao.core.problem import Problem
 from yoao.core.rows import where
 
+# From the open rows' problem, their best points and the queries so far: the points to try next.
+# It may give several for each row, all rows first and then all again.
+Propose = Callable[[Problem, Tensor, int], Tensor]
+Measure = Callable[
+    [Problem, Tensor, Output], Any
+]  # gives a `Best`, whose score is under 0 if fooled
+
+
+def by_margin(problem: Problem, points: Tensor, output: Output) -> Best:
+    return Best(points, problem.goal.margin(output).where(problem.goal.valid(output), math.inf))
+
+
+def search_randomly(
+    problem: Problem, best: Best, propose: Propose, queries: int, early_stop: bool = True,
+    measure: Measure = by_margin,
+) -> None:  # fmt: skip
+    """Tries changes to the `best` points, and keeps in place each that lowers the score."""
+    rows, asked, many = problem.all_rows(), 0, problem
+    while asked < queries:
+        if early_stop and (fooled := best.score[rows] < 0).any():
+            rows, problem = rows[~fooled], problem[where(~fooled)]
+            if not len(rows):
+                return
+            many = problem
+        points = propose(problem, best.points[rows], asked)
+        if len(many) != len(points):
+            many = problem.repeated(len(points) // len(rows))
+        points, count = many.threat.project(points), len(points) // len(rows)
+        output = many.oracle.outputs(points, many.rows) if count > 1 else many.judge(points)
+        trials = measure(many, points, output)
+        if count > 1:
+            trials = trials[trials.score.view(count, -1).argmin(0) * len(rows) + problem.all_rows()]
+        best.offer(rows, trials)
+        problem.oracle.cost.steps[problem.rows] += count
+        asked += count
+
 
 class Queries:
-    """Asks about the rows in `self.rows`, which with `early_stop` loses the fooled ones."""
+    """Asks about the rows in `self.rows`, which loses each row once it is fooled."""
 
-    def __init__(self, problem: Problem, early_stop: bool = True) -> None:
-        self.early_stop = early_stop
-        self.problem, self.rows, self.points = problem, problem.all_rows(), problem.x.clone()
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.rows, self.best = problem, problem.all_rows(), Best.none(problem.x)
 
-    def ask(self, points: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """For the rows still open afterwards: their places in `points`, points and logits."""
-        points = self.problem.threat.project(points)
-        return self._keep(points, self.problem.judge(points))
-
-    def ask_best(self, proposals: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-        """As `ask`, for each row's proposal with the least margin. All go in one pass."""
-        if len(proposals) == 1:
-            return self.ask(proposals[0])
-        problem, count = self.problem, len(proposals)
-        every = problem.all_rows().repeat(count)
-        points = problem.threat[every].project(torch.cat(list(proposals)))
-        logits = problem.oracle.logits(points, problem.rows[every])
-        margins = problem.goal[every].margin(logits).nan_to_num(torch.inf).view(count, -1)
-        best = margins.argmin(0) * len(problem) + problem.all_rows()
-        return self._keep(points[best], logits[best])
-
-    def _keep(self, points: Tensor, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        fooled = self.problem.goal.reached(logits) & self.early_stop
-        self.points[self.rows[fooled]] = points[fooled]
-        left = where(~fooled)
+    def ask(self, points: Tensor) -> tuple[Tensor, Tensor, Output]:
+        """For the rows still open afterwards: their places in `points`, points and output."""
+        output = self.problem.judge(points := self.problem.threat.project(points))
+        self.best.offer(self.rows, trials := by_margin(self.problem, points, output))
+        left = where(trials.score >= 0)
         self.problem, self.rows = self.problem[left], self.rows[left]
-        return left, points[left], logits[left]
-
-    def result(self, last: Tensor) -> Tensor:
-        """The successes, and the `last` points of the rows still open."""
-        return self.points.index_copy(0, self.rows, last)
+        return left, points[left], output[left]

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from yoao.core.goals import logit
 from yoao.core.norms import dot, unit
 from yoao.core.problem import Problem
 
@@ -15,11 +14,11 @@ def sketch_differences(problem: Problem, u: Tensor, z: Tensor, probes: int) -> T
     gives that product for all k. Most of each difference lies along their mean, so that part is
     measured exactly and chance is left only the rest.
     """
-    labels, guard = problem.goal.labels, problem.goal.guard
+    guard = problem.goal.guard
     assert guard is not None
 
     def gaps(logits: Tensor, part: slice = slice(None)) -> Tensor:
-        return logits - logit(logits, labels[part])[:, None]
+        return problem.goal[part].gaps(logits).nan_to_num(neginf=0)
 
     _, mean = problem.oracle.differentiate(u, problem.rows, lambda z, part: gaps(z, part).mean(1))
     shared, size = unit(problem.threat.masked(mean))
@@ -27,7 +26,7 @@ def sketch_differences(problem: Problem, u: Tensor, z: Tensor, probes: int) -> T
     h = (10 * guard / size).clamp(max=0.01 * problem.threat.span)[:, None]
 
     def squared_slopes(v: Tensor) -> Tensor:
-        return ((gaps(problem.oracle.logits(u + h * v, problem.rows)) - gaps(z)) / h).square()
+        return ((gaps(problem.oracle.outputs(u + h * v, problem.rows)) - gaps(z)) / h).square()
 
     # All rows share the probes, so that a row's result does not depend on its neighbours.
     generator = torch.Generator().manual_seed(torch.initial_seed())

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from yoao.attacks.ascent import budget
 from yoao.attacks.method import LINF, Method
-from yoao.attacks.queries import Queries
+from yoao.attacks.queries import search_randomly
+from yoao.core.best import Best
 from yoao.core.norms import L2, TINY, unit
 from yoao.core.problem import Problem
 
@@ -26,31 +27,23 @@ def square(
     """
     _, height, width = problem.oracle.shape
     smooth = isinstance(problem.threat.norm, L2)
-    queries, best, step = Queries(problem, early_stop), problem.x, 0
-    margin = torch.full_like(best[:, 0], math.inf)
 
-    def proposal(live: Problem, step: int) -> Tensor:
+    def proposal(live: Problem, best: Tensor, step: int) -> Tensor:
         share = first_share / 2 ** bisect_left(HALVINGS, 10_000 * step // steps)
         side = max(round(math.sqrt(share * height * width)), 1)
         if step == 0:
             delta = tiled_bumps(live) if smooth else stripes(live)
         else:
-            delta = (best - live.x).view(-1, *live.oracle.shape)
+            delta = live.oracle.batch(best - live.x)
             delta = move_mass(live, delta, side) if smooth else redraw_window(live, delta, side)
-        live.count_step()
         return live.x + delta.flatten(1)
 
-    while step < steps:
-        live = queries.problem
+    def propose(live: Problem, best: Tensor, step: int) -> Tensor:
         count = max(min(FULL_PASS // len(live), step // 50, 8, steps - step), 1)
-        left, points, logits = queries.ask_best([proposal(live, step + k) for k in range(count)])
-        step += count
-        new = queries.problem.goal.margin(logits)
-        better = new < margin[left]
-        best, margin = points.where(better[:, None], best[left]), new.where(better, margin[left])
-        if not len(left):
-            break
-    return queries.result(best)
+        return torch.cat([proposal(live, best, step + k) for k in range(count)])
+
+    search_randomly(problem, best := Best.none(problem.x), propose, steps, early_stop)
+    return best.points
 
 
 def signs(problem: Problem, *shape: int) -> Tensor:
@@ -121,4 +114,4 @@ def bump(side: int) -> Tensor:
     return (halves.T if torch.rand(()) < 0.5 else halves) / halves.norm()
 
 
-METHODS = {"square": Method(square, LINF | {"l2": 0.5}, 0, needs_images=True)}
+METHODS = {"square": Method(square, LINF | {"l2": 0.5}, 0, needs="scores", needs_images=True)}

@@ -1,12 +1,9 @@
 """SuperDeepFool: Abdollahpoorrostam, Abroshan and Moosavi-Dezfooli, NeurIPS 2024."""
 
-from dataclasses import replace
-
 from torch import Tensor
 
 from yoao.attacks.deepfool import choose_plane, step_to_planes
 from yoao.attacks.method import Method, free
-from yoao.core.goals import without
 from yoao.core.norms import TINY, dot
 from yoao.core.problem import Problem, unsolved
 from yoao.core.rows import where
@@ -31,8 +28,7 @@ def superdeepfool(
         v, w = boundary_and_normal(live, u[rows], z, inner_steps, rivals, overshoot)
         length = dot(v - x[rows], w) / dot(w, w).clamp(min=TINY)
         # Steps under half a level would never add up on the grid.
-        continuous = replace(live.threat, levels=None)
-        unrounded[rows] = continuous.project(unrounded[rows] + length[:, None] * w)
+        unrounded[rows] = live.threat.continuous.project(unrounded[rows] + length[:, None] * w)
         u[rows] = live.threat.project(unrounded[rows])
 
     if len(rows := where(problem.goal.reached(problem.recall(u)))):
@@ -51,8 +47,8 @@ def boundary_and_normal(
     """DeepFool's point v from u, whose logits are z, and w = g_k − g_y there."""
     with problem.oracle.cost.keeping_steps():
         v = step_to_planes(problem, u, z, choose_plane(problem, rivals), steps, overshoot)
-    k = without(problem.recall(v), problem.goal.labels).argmax(1, keepdim=True)
-    return v, problem.gaps(v, k, problem.goal.labels)[1][:, 0]
+    k = problem.goal.gaps(problem.recall(v)).argmax(1, keepdim=True)
+    return v, problem.gaps(v, k)[1][:, 0]
 
 
 def bisect(problem: Problem, far: Tensor, halvings: int) -> Tensor:

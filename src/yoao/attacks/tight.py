@@ -8,7 +8,7 @@ from itertools import count
 import torch
 from torch import Tensor
 
-from yoao.attacks.descent import Best, State, advance, begin, finish, look, scale, schedule
+from yoao.attacks.descent import Nearest, State, advance, begin, finish, look, scale, schedule
 from yoao.attacks.method import Method, free
 from yoao.attacks.once import MARGIN_GRADIENT, once
 from yoao.core.norms import L0, L2, dot, unit
@@ -27,8 +27,8 @@ def tight(problem: Problem, *, steps: int | None = None) -> Tensor:
     its linear model predicts badly.
     """
     assert problem.first_gradient is not None
-    threat, best = problem.threat, Best(problem)
-    total = steps or USUAL_STEPS[threat.norm.name] * (1 if problem.goal.targets is None else 2)
+    threat, best = problem.threat, Nearest(problem)
+    total = steps or USUAL_STEPS[threat.norm.name] * (2 if problem.goal.targeted else 1)
     # Where distances are whole numbers, a smooth first stage leads to a discrete second one.
     in_entries = isinstance(threat.norm, L0)
     in_levels = threat.has_whole_distances and not in_entries
@@ -54,7 +54,7 @@ def tight(problem: Problem, *, steps: int | None = None) -> Tensor:
 def descend(
     problem: Problem,
     state: State,
-    best: Best,
+    best: Nearest,
     smoothing: Callable[[int], float],
     adapt: bool = False,
 ) -> None:
@@ -91,7 +91,7 @@ def typical_change(problem: Problem, points: Tensor) -> Tensor:
     return L2().size(points - problem.x) / math.sqrt(problem.x.shape[1]) / scale(problem)
 
 
-def rescue(problem: Problem, state: State, best: Best) -> None:
+def rescue(problem: Problem, state: State, best: Nearest) -> None:
     """Rows that ended far from any boundary start again, with much smoother gradients."""
     astray = state.margin.abs() > 0.3 * problem.goal.margin(problem.clean)
     # A count of entries or levels jumps, so there a large margin is no sign of being astray.
@@ -100,7 +100,7 @@ def rescue(problem: Problem, state: State, best: Best) -> None:
     if len(rows := where(astray)):
         again, steps = problem[rows], torch.full_like(rows, RESCUE_STEPS)
         assert again.first_gradient is not None
-        state, other = begin(again, again.first_gradient, steps), Best(again)
+        state, other = begin(again, again.first_gradient, steps), Nearest(again)
         descend(again, state, other, fading(2.0, RESCUE_STEPS))
         finish(again, state, other)
         best.offer(rows, other.points, other.distance.isfinite())
@@ -109,7 +109,7 @@ def rescue(problem: Problem, state: State, best: Best) -> None:
 
 
 def drop_entries(
-    problem: Problem, state: State, best: Best, smoothing: Callable[[int], float], steps: range
+    problem: Problem, state: State, best: Nearest, smoothing: Callable[[int], float], steps: range
 ) -> None:
     """L0: saturate the best entries by the average gradient, always fewer than so far."""
     rows, ray = problem.all_rows(), Ray.up(state.direction, problem.threat)
@@ -124,12 +124,12 @@ def drop_entries(
         entries = (entries * torch.where(margin < 0, 0.9, 1.15)).ceil()
 
 
-def thin_out(problem: Problem, state: State, best: Best, steps: int) -> None:
+def thin_out(problem: Problem, state: State, best: Nearest, steps: int) -> None:
     """Linf on the grid: among points within the same number of levels, find the least L2."""
     if len(rows := where(best.distance.isfinite())):
         boxed = problem.within(replace(problem.threat, norm=L2(), limit=best.distance))[rows]
         state = replace(state[rows], u=best.points[rows], steps=torch.full_like(rows, steps + 1))
-        thinnest = Best(boxed)
+        thinnest = Nearest(boxed)
         thinnest.offer(boxed.all_rows(), state.u, torch.ones_like(rows, dtype=torch.bool))
         descend(boxed, state, thinnest, fading(0, steps))
         finish(boxed, state, thinnest)

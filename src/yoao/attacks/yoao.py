@@ -9,12 +9,18 @@ from torch import Tensor
 from yoao.attacks.deepfool import best_plane, step_to_planes, strongest_rivals
 from yoao.attacks.method import Method, free
 from yoao.attacks.sketch import sketch_differences
-from yoao.core.goals import logit, without
+from yoao.core.goals import Goal, Output, column
 from yoao.core.norms import TINY, dot
 from yoao.core.problem import FirstGradient, Problem, unsolved
 
+
+def own_score(goal: Goal, output: Output) -> Tensor:
+    return goal.own_score(output)
+
+
+# Random directions for the sketch, and the classes that then get their exact gradient.
 PROBES, SHORTLIST = 16, 12
-TOP_LOGIT_GRADIENT = FirstGradient("top logit", lambda goal, logits: logit(logits, goal.labels))
+TOP_LOGIT_GRADIENT = FirstGradient("top logit", own_score)
 
 
 def yoao(
@@ -24,12 +30,12 @@ def yoao(
 
     With many classes, a sketch of the Jacobian shortlists them first, unless `exhaustive`.
     """
-    classes = problem.clean.shape[1]
+    classes = problem.goal.gaps(problem.clean).shape[1]
 
     def steepest(rows: Tensor, live: Problem, u: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
         if exhaustive or classes <= 2 * (PROBES + SHORTLIST):
             return largest_difference(live, u, strongest_rivals(live, classes))
-        sizes = without(sketch_differences(live, u, z, PROBES), live.goal.labels)
+        sizes = sketch_differences(live, u, z, PROBES)
         return largest_difference(live, u, sizes.topk(SHORTLIST).indices)
 
     return step_to_planes(problem, problem.x, problem.clean, steepest, steps, overshoot)
@@ -59,13 +65,21 @@ def yoao_released(
             w = -live.first_gradient
         else:
             if step == 1:  # g_l is taken at x and never refreshed
-                g_l[rows] = live.logit_gradient(x[rows], weakest[rows])
-            w = g_l[rows] - live.logit_gradient(u[rows], live.goal.labels)
+                g_l[rows] = rival_gradient(live, weakest[rows])
+            w = g_l[rows] - live.gradient(u[rows], own_score)[1]
         w = live.threat.masked(w)
-        f = logit(z, live.goal.labels) - logit(z, weakest[rows])
+        f = column(live.goal.gaps(z), weakest[rows])
         r[rows] = (1 + overshoot) * (r[rows] + (f.abs() / dot(w, w).clamp(min=TINY))[:, None] * w)
         u[rows] = live.threat.project(x[rows] + r[rows])
     return u
+
+
+def rival_gradient(problem: Problem, rivals: Tensor) -> Tensor:
+    def score(output: Output, part: slice) -> Tensor:
+        goal = problem.goal[part]
+        return column(goal.gaps(output), rivals[part]) + goal.own_score(output)
+
+    return problem.oracle.differentiate(problem.x, problem.rows, score)[1]
 
 
 METHODS = {

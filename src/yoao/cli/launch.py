@@ -30,7 +30,7 @@ def attempt(run: Run, options: Any) -> tuple[int, str]:
     except OSError as error:
         return 2, f"{error}; check the path, its permissions and the free space, and run it again."
     except (MemoryError, RuntimeError) as error:
-        from yoao.core.classifier import out_of_memory
+        from yoao.core.network import out_of_memory
 
         if not out_of_memory(error):
             raise

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from yoao.core.classifier import Classifier, Model, as_logits
+from yoao.core.classifier import Classifier, as_logits
+from yoao.core.network import Model
 
 
 def split_heads(output: Any) -> tuple[Any, list[Tensor]]:

@@ -1,29 +1,16 @@
-"""The caller's model as a function from a batch of inputs to logits."""
+"""A classifier as a function from a batch of inputs to logits, whatever it returns."""
 
-import inspect
-import math
-import sys
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from itertools import chain
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from yoao.core.errors import InputError, brief
-from yoao.core.front_end import StandIn
-from yoao.core.heads import Head
+from yoao.core.errors import InputError
+from yoao.core.heads import Head, Unsquash
+from yoao.core.network import Network
+from yoao.core.other_tasks import call_as_classifier
 from yoao.core.outputs import LastSquash, are_probabilities, contenders, find_scores, spread
-from yoao.core.seeds import own_random_numbers, random_state
-from yoao.core.tasks import call_as_classifier
-
-Model = Callable[[Tensor], Any]
-Normalize = tuple[float | Sequence[float], float | Sequence[float]]
-# In channels-last order, each pass reorders the kernels too. An input entry repays about so many.
-KERNEL_ENTRIES_REPAID = 500
-VOTES = 33  # the draws of a randomised model that decide a verdict
 
 
 def as_logits(scores: Tensor, dtype: torch.dtype) -> Tensor:
@@ -32,90 +19,11 @@ def as_logits(scores: Tensor, dtype: torch.dtype) -> Tensor:
     return logits if logits.shape[1] > 1 else torch.cat([torch.zeros_like(logits), logits], 1)
 
 
-def out_of_memory(error: BaseException) -> bool:
-    # The CPU allocator raises a plain RuntimeError.
-    phrases = "can't allocate memory", "not enough memory", "out of memory"
-    exhausted = isinstance(error, torch.OutOfMemoryError | MemoryError)
-    return exhausted or any(phrase in str(error) for phrase in phrases)
-
-
-def set_mode(module: nn.Module, training: bool) -> None:
-    """As `module.train(training)`, but a `train` that does something else is never called."""
-    if all(map(train_sets_the_mode, module.modules())):
-        with suppress(NotImplementedError):  # An exported graph has its mode built in.
-            module.train(training)
-            return
-    module.training = training
-    for child in module.children():
-        set_mode(child, training)
-
-
-def train_sets_the_mode(module: nn.Module) -> bool:
-    """Some libraries, such as Ultralytics, override it with a method that starts a training job."""
-    if getattr(module.train, "__func__", None) is nn.Module.train:
-        return True
-    first = list(inspect.signature(module.train).parameters.values())[:1]
-    return any(p.name == "mode" or p.default is True for p in first)
-
-
-class Classifier:
-    """Hides the model's device, number format, normalisation and kind of output."""
-
-    def __init__(self, model: Model, normalize: Normalize | None, device: torch.device) -> None:
-        if not callable(model):
-            raise InputError(
-                f"The model is a {type(model).__name__}; pass a torch.nn.Module or a function, "
-                "such as the one yoao.load_model returns."
-            )
-        own = getattr(model, "normalization", None)
-        self.own_normalization = own if isinstance(own, tuple) else None
-        if normalize is not None and self.own_normalization:
-            raise InputError("This model normalises its own inputs; leave `normalize` out.")
-        self.model, self.normalize = model, normalize
-        self.resize: Callable[[Tensor], Tensor] | None = None  # for inputs at their own size
-        self.notes: dict[str, None] = {}
-        self.randomised = self.single_score = False
-        self.head: Head | None = None
-        self.rounding = 1.0  # a factor on the guard, for a model that rounds more than most
-        self.coupling = 0.0  # how far the rest of a batch moves the logits, as a share of them
-        self.stand_ins: dict[torch.Size, StandIn | None] = {}  # by the shape of an input
-        self._casts_itself = getattr(model, "takes_exact_pixels", False)
-        self.device, self.dtype = device, None
-        self.channels_last, self._kernel_entries = False, 0
-        self._gives_probabilities: bool | None = None
-        self._output_dtype = torch.float32
-        self._modes: dict[nn.Module, bool] = {}
-        if isinstance(model, nn.Module):
-            tensors = chain(model.parameters(), model.buffers())
-            first = next((tensor for tensor in tensors if tensor.is_floating_point()), None)
-            if first is not None:
-                self.device, self.dtype = first.device, first.dtype
-
-    @contextmanager
-    def borrowed(self, seed: int) -> Iterator[None]:
-        """Evaluation mode, gradients and a seed. The caller's own state is back afterwards."""
-        kind = self.device.type
-        with ExitStack() as stack:
-            stack.enter_context(torch.inference_mode(False))
-            stack.enter_context(torch.no_grad())
-            stack.enter_context(torch.autocast(kind, enabled=False))
-            stack.enter_context(own_random_numbers(seed, self.device))
-            if "torch._dynamo" in sys.modules:
-                # A compiled model would compile again for each batch size that an attack uses.
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
-            stack.callback(self._restore_modes)
-            if isinstance(self.model, nn.Module):
-                self._borrow(self.model)
-            else:
-                stack.enter_context(self._borrowing_what_is_called())
-            yield
-
-    def alongside(self, model: Model) -> "Classifier":
-        """Another model on the same inputs."""
-        normalize = None if hasattr(model, "normalization") else self.normalize
-        other = Classifier(model, normalize, self.device)
-        other.resize = self.resize
-        return other
+class Classifier(Network):
+    head: Head | Unsquash | None = None
+    single_score = False
+    averages = False  # several softmaxes
+    _gives_probabilities: bool | None = None
 
     def __call__(self, inputs: Tensor) -> Tensor:
         dtype, first = inputs.dtype, self._gives_probabilities is None
@@ -123,29 +31,32 @@ class Classifier:
             return as_logits(self.head.logits(self.answer, inputs), dtype)
         if not (first or self._gives_probabilities):
             return as_logits(self.answer(inputs), dtype)
-        before = random_state(self.device) if first else None
         with LastSquash() as squash:
             scores = self.answer(inputs)
         logits = squash.input_of(scores)
         if first:
-            self._learn(scores, logits is not None, before != random_state(self.device))
+            self._learn(scores, logits is not None)
+            self.averages = logits is None and len(squash.members(scores.shape)) > 1
         if self._gives_probabilities:
             scores = squash.logarithms(scores.to(dtype)) if logits is None else logits
         return as_logits(scores, dtype)
 
-    def answer(self, inputs: Tensor) -> Tensor:
-        """The scores as the model itself returns them, in its own number format."""
-        inputs = self._normalized(self.resize(inputs) if self.resize else inputs)
-        return self._scores(inputs if self._casts_itself else inputs.to(self.dtype or inputs.dtype))
+    def read(self, inputs: Tensor) -> Tensor:
+        output = self.model(inputs) if self.called else call_as_classifier(self.model, inputs)
+        return find_scores(output, len(inputs))
+
+    @contextmanager
+    def reading_its_own_output(self) -> Iterator[None]:
+        head, self.head = self.head, None
+        yield
+        self.head = head
 
     def guard(self, clean: Tensor) -> Tensor:
-        """How far rounding could move a margin at another batch size or on another machine."""
         eps = torch.finfo(self._output_dtype).eps
-        # TensorFloat-32, which CUDA convolutions use by default, keeps ten bits.
-        resolution = max(2e-3 if self.device.type == "cuda" else 1e-4, eps)
         # Nearer logits than this can give equal probabilities.
         floor = 4 * eps if self._gives_probabilities else 0
-        return self.rounding * (resolution * spread(clean) + 2 * eps * contenders(clean)) + floor
+        rounding = self.resolution * spread(clean) + 2 * eps * contenders(clean)
+        return self.rounding * rounding + floor
 
     @property
     def gives_probabilities(self) -> bool:
@@ -160,18 +71,9 @@ class Classifier:
                 "a logit; wrap it to return two logits, such as torch.cat([0 * z, z], dim=1)."
             )
 
-    def take_as_randomised(self) -> None:
-        self.randomised = True
-        self.notes[
-            "The model draws random numbers, so gradients are averaged over draws, and an example "
-            f"counts only if it fools most of {VOTES} fresh ones."
-        ] = None
-
-    def _learn(self, scores: Tensor, squashed: bool, randomised: bool) -> None:
-        self._output_dtype, self.single_score = scores.dtype, scores.shape[1] == 1
+    def _learn(self, scores: Tensor, squashed: bool) -> None:
+        self.single_score = scores.shape[1] == 1
         self._gives_probabilities = are_probabilities(scores) or (self.single_score and squashed)
-        if randomised:
-            self.take_as_randomised()
         if self.single_score:
             split = "a probability of 0.5" if squashed else "zero"
             self.notes[f"The model has one output, taken as two classes split at {split}."] = None
@@ -182,80 +84,3 @@ class Classifier:
                 else "their logarithms were used; return logits if confident inputs are not fooled."
             )
             self.notes[f"The model returns probabilities, so {used}"] = None
-
-    def _scores(self, inputs: Tensor) -> Tensor:
-        # The same values in another memory order: the model and its function stay as they are.
-        repaid = self._kernel_entries <= KERNEL_ENTRIES_REPAID * inputs.numel()
-        reorder = self.channels_last and repaid and inputs.ndim == 4
-        layout = torch.channels_last if reorder else torch.contiguous_format
-        try:
-            # A copy, since some models normalise their input in place.
-            copy, first = inputs.clone(memory_format=layout), self._gives_probabilities is None
-            output = call_as_classifier(self.model, copy) if first else self.model(copy)
-        except Exception as error:
-            if isinstance(error, InputError) or out_of_memory(error):
-                raise
-            if reorder:  # such as a model that flattens with `view`
-                self.channels_last = False
-                return self._scores(inputs)
-            if "Inference tensors" in str(error):
-                raise InputError(
-                    "The model was built under torch.inference_mode(), so it gives no gradients; "
-                    "build or load it outside that block."
-                ) from error
-            if self._gives_probabilities is not None:
-                raise
-            raise InputError(
-                f"The model fails on a batch of shape {tuple(inputs.shape)} ({brief(error)}); "
-                "check that the inputs are (batch, channels, ...) at the size that it expects."
-            ) from error
-        return find_scores(output, len(inputs))
-
-    def _normalized(self, inputs: Tensor) -> Tensor:
-        if self.normalize is None:
-            return inputs
-        shape = (-1,) + (1,) * (inputs.ndim - 2)
-        mean, std = (torch.as_tensor(values).to(inputs).view(shape) for values in self.normalize)
-        if {len(mean), len(std)} - {1, inputs.shape[1]} or not (std > 0).all():
-            raise InputError(
-                f"normalize={self.normalize} does not fit inputs with {inputs.shape[1]} channels; "
-                "give one mean and one positive deviation for each."
-            )
-        return (inputs - mean) / std
-
-    def _borrow(self, root: nn.Module) -> None:
-        new = {module: module.training for module in root.modules() if module not in self._modes}
-        self._modes |= new
-        if self._gives_probabilities is None and isinstance(self.model, nn.Module):
-            convolutions = (module for module in new if isinstance(module, nn.Conv2d))
-            self._kernel_entries = sum(
-                c.in_channels * c.out_channels * math.prod(c.kernel_size) // c.groups
-                for c in convolutions
-            )
-            # In half precision, another order of summing moves the logits by whole steps.
-            half = self.dtype in (torch.float16, torch.bfloat16)
-            self.channels_last = self._kernel_entries > 0 and not half
-        if any(new.values()):
-            set_mode(root, False)
-
-    def _restore_modes(self) -> None:
-        # Parents come first, so each child ends in its own mode. `train` may be overridden.
-        for module, training in self._modes.items():
-            if module.training != training:
-                set_mode(module, training)
-        self._modes = {}
-
-    @contextmanager
-    def _borrowing_what_is_called(self) -> Iterator[None]:
-        """A plain function does not show its modules until it calls them."""
-        thread = threading.get_ident()
-
-        def borrow(module: nn.Module, _inputs: Any) -> None:
-            if module not in self._modes and threading.get_ident() == thread:
-                self._borrow(module)
-
-        owner = getattr(self.model, "__self__", None)
-        if isinstance(owner, nn.Module):
-            self._borrow(owner)
-        with nn.modules.module.register_module_forward_pre_hook(borrow):
-            yield

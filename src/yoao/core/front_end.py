@@ -17,12 +17,14 @@ import torch
 from torch import Tensor
 
 from yoao.core.bypass import AtLayers, Bypass, with_gradient_of
+from yoao.core.network import Network
 from yoao.core.norms import TINY
 
 # Agreement is the cosine between the real response to a change and the stand-in's.
 EXACT = 0.98  # No better map is looked for. Rounding to 8 bits keeps a true one just under 1.
 FAITHFUL = 0.9
 USELESS = 0.1
+ROWS = 4
 MOST_WEIGHTS = 2**25  # of a map from every entry to every other
 ENTRIES_AT_ONCE = 2**22
 LinearMap = Callable[[Tensor], Tensor]
@@ -50,6 +52,12 @@ class StandIn:
 
 class Reached(BaseException):
     """Ends a pass at a layer. No `except Exception` of the model can catch it."""
+
+
+def stand_in_for(network: Network, inputs: Tensor) -> StandIn | None:
+    if (shape := inputs.shape[1:]) not in network.stand_ins:
+        network.stand_ins[shape] = fit_stand_in(network, inputs[:ROWS].detach())
+    return network.stand_ins[shape]
 
 
 def fit_stand_in(model: Callable[[Tensor], Any], x: Tensor) -> StandIn | None:

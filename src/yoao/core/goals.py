@@ -1,69 +1,92 @@
-"""What counts as success."""
+"""What counts as success, for any task."""
 
-import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
+
+from yoao.core.errors import InputError
+from yoao.core.outputs import spread
+
+# A model's output for some rows. It is a tensor of (rows, values), unless the task has a type of
+# its own that can be indexed, cloned and detached like one.
+Output = Any
+STATUSES = "not_fooled", "fooled", "already_wrong", "invalid", "no_objects"
+NOT_FOOLED, FOOLED, ALREADY_WRONG, INVALID, NO_OBJECTS = range(len(STATUSES))
 
 
-def logit(logits: Tensor, classes: Tensor) -> Tensor:
-    return logits.gather(1, classes[:, None])[:, 0]
+@dataclass(frozen=True, kw_only=True)
+class Goal(ABC):
+    """What an attack has to achieve on each row. Only `gaps` has to be written.
 
-
-def without(logits: Tensor, classes: Tensor) -> Tensor:
-    return logits.scatter(1, classes[:, None], -math.inf)
-
-
-def soft_maximum(logits: Tensor, temperature: Tensor | None) -> Tensor:
-    if temperature is None:
-        return logits.amax(1)
-    return temperature * (logits / temperature[:, None]).logsumexp(1)
-
-
-@dataclass(frozen=True)
-class Goal:
-    """Leave the class `labels`, or if `targets` is set, arrive at that class.
-
-    `confidence` is a floor on the new class's probability. `guard` is how far past the boundary
-    a row must be, in logits, for its verdict to hold under other rounding.
+    Tensor fields have an entry for each row. `guard` is how far past the boundary a row must be
+    for its verdict to hold under other rounding.
     """
 
-    labels: Tensor
-    targets: Tensor | None = None
-    confidence: float | None = None
     guard: Tensor | None = None
 
-    def __getitem__(self, rows: Tensor | slice) -> "Goal":
-        targets = None if self.targets is None else self.targets[rows]
-        guard = None if self.guard is None else self.guard[rows]
-        return replace(self, labels=self.labels[rows], targets=targets, guard=guard)
+    @abstractmethod
+    def gaps(self, output: Output) -> Tensor:
+        """A column for each boundary, above 0 where it is crossed. To cross any one is enough."""
 
-    def margin(self, logits: Tensor, temperature: Tensor | None = None) -> Tensor:
-        """Negative where the goal is reached. A temperature spreads the gradient over rivals."""
-        if self.targets is None:
-            rivals = without(logits, self.labels)
-            margin = logit(logits, self.labels) - soft_maximum(rivals, temperature)
-        else:
-            rivals = without(logits, self.targets)
-            margin = soft_maximum(rivals, temperature) - logit(logits, self.targets)
-        if self.confidence:
-            new = rivals.argmax(1) if self.targets is None else self.targets
-            log_odds = logit(logits, new) - without(logits, new).logsumexp(1)
-            floor = math.log(self.confidence / (1 - self.confidence))
-            margin = torch.maximum(margin, floor - log_odds)
+    def __getitem__(self, rows: Tensor | slice) -> Self:
+        return replace(self, **{n: v[rows] for n, v in vars(self).items() if isinstance(v, Tensor)})
+
+    @property
+    def targeted(self) -> bool:
+        return False
+
+    def margin(self, output: Output, temperature: Tensor | None = None) -> Tensor:
+        """Negative where the goal is reached. A temperature spreads its gradient over boundaries."""
+        return self.guarded(-soft_maximum(self.gaps(output), temperature))
+
+    def guarded(self, margin: Tensor) -> Tensor:
         return margin if self.guard is None else margin + self.guard
 
-    def cross_entropy(self, logits: Tensor) -> Tensor:
-        """A loss that rises towards the goal."""
-        if self.targets is not None:
-            return -F.cross_entropy(logits, self.targets, reduction="none")
-        # On very confident logits its gradient rounds to 0. The log-odds have the same direction.
-        log_odds = without(logits, self.labels).logsumexp(1) - logit(logits, self.labels)
-        return F.cross_entropy(logits, self.labels, reduction="none").where(
-            log_odds > -35, log_odds
-        )
+    def loss(self, output: Output) -> Tensor:
+        """What the fixed-budget attacks raise."""
+        return -self.margin(output)
 
-    def reached(self, logits: Tensor) -> Tensor:
-        return (self.margin(logits) < 0) & logits.isfinite().all(1)
+    def own_score(self, output: Output) -> Tensor:
+        """The score that the boundaries' scores have to pass, such as the label's logit."""
+        return -self.gaps(output).amax(1)
+
+    def valid(self, output: Output) -> Tensor:
+        return output.isfinite().all(1)
+
+    def reached(self, output: Output) -> Tensor:
+        return (self.margin(output) < 0) & self.valid(output)
+
+    def scale(self, clean: Output) -> Tensor:
+        """The size of each row's output, which tolerances and temperatures are shares of."""
+        return spread(torch.nn.functional.pad(clean, (0, 1)))
+
+    def status(self, clean: Output) -> Tensor:
+        """Each row's index in STATUSES before any attack. Those NOT_FOOLED are attacked."""
+        wrong = ALREADY_WRONG * (self.gaps(clean).amax(1) > 0)
+        return wrong.where(self.valid(clean), INVALID)
+
+    def answers(self, clean: Output, final: Output) -> dict[str, Tensor]:
+        """The fields of a Result that speak of classes."""
+        unknown = torch.full_like(self.margin(clean), torch.nan)
+        classes = dict.fromkeys(
+            ("label", "clean_class", "predicted"), unknown.nan_to_num(-1).long()
+        )
+        return classes | {"clean_confidence": unknown, "confidence": unknown}
+
+    def cache_key(self) -> Tensor:
+        """What `gaps` depends on besides the output, as a whole number for each row."""
+        raise InputError("The cache serves classifiers only; leave it out.")
+
+
+def soft_maximum(values: Tensor, temperature: Tensor | None) -> Tensor:
+    if temperature is None:
+        return values.amax(1)
+    return temperature * (values / temperature[:, None]).logsumexp(1)
+
+
+def column(values: Tensor, places: Tensor) -> Tensor:
+    """Each row's entry at its own place."""
+    return values.gather(1, places[:, None])[:, 0]

@@ -14,11 +14,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from yoao.core.bypass import name_of
-from yoao.core.goals import logit
+from yoao.core.goals import column
 from yoao.core.norms import TINY
 
 TRIAL_ROWS = 24  # A head that shifts one class passes each trial row half the time.
 NEAR_TIE = 1e-3  # the lead of a trial row's winner, as a share of the scores' deviation
+NEARLY_SATURATED = 0.98
 RULED_OUT = -1e8
 CUTS = "numpy", "__array__", "tolist"  # No gradient comes back through these.
 Forward = Callable[[Tensor], Tensor]  # from inputs to what the model returns for them
@@ -80,11 +81,32 @@ class Head:
         return deciding_as(answer, scores)
 
 
+@dataclass(frozen=True)
+class Unsquash:
+    """Undoes a tanh or a sigmoid whose input cannot be seen, as in a scripted model."""
+
+    low: float  # -1 or 0
+
+    @classmethod
+    def of(cls, scores: Tensor) -> "Unsquash | None":
+        """If the scores keep within its range, and press against an end of it."""
+        low = -1.0 if scores.min() < 0 else 0.0
+        return cls(low) if NEARLY_SATURATED < cls(low).centred(scores).abs().max() <= 1 else None
+
+    def centred(self, scores: Tensor) -> Tensor:
+        return (2 * scores.double() - 1 - self.low) / (1 - self.low)
+
+    def logits(self, forward: Forward, inputs: Tensor) -> Tensor:
+        centred = self.centred(answer := forward(inputs))
+        inside = centred.clamp(-(edge := 1 - torch.finfo(answer.dtype).eps / 4), edge)
+        return inside.atanh() + centred - inside
+
+
 def deciding_as(answer: Tensor, scores: Tensor) -> Tensor:
     """`scores`, with the answer's class just on top. They differ where saturation makes a tie."""
     winner, plain = answer.argmax(1), scores.data
     top = plain.amax(1)
-    lift = top - logit(plain, winner) + 4 * torch.finfo(top.dtype).eps * top.abs() + TINY
+    lift = top - column(plain, winner) + 4 * torch.finfo(top.dtype).eps * top.abs() + TINY
     lift = lift.where(plain.argmax(1) != winner, 0).where(~answer.isnan().any(1), torch.nan)
     return scores.scatter_add(1, winner[:, None], lift[:, None])
 
@@ -120,7 +142,7 @@ def candidates(taps: Taps, logits: Tensor) -> Iterator[int]:
 
 
 def picks_a_winner(scores: Tensor, answer: Tensor) -> bool:
-    return bool((logit(answer, scores.argmax(1)) == answer.amax(1)).all())
+    return bool((column(answer, scores.argmax(1)) == answer.amax(1)).all())
 
 
 def in_proportion(scores: Tensor, logits: Tensor) -> bool:

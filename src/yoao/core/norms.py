@@ -111,6 +111,16 @@ class L1(Norm):
         cut = ((ordered.cumsum(-1) - radius) / counts).amax(-1, keepdim=True).clamp(min=0)
         return delta.sign() * (delta.abs() - cut).clamp(min=0)
 
+    def shrink_within(self, delta: Tensor, radius: float | Tensor, room: Tensor) -> Tensor:
+        """The same where each entry has only so much `room` (Croce and Hein 2021), by bisection."""
+        sizes = delta.abs()
+        low, high = torch.zeros_like(sizes[:, :1]), sizes.amax(1, keepdim=True)
+        for _ in range(24):  # the bits of single precision
+            cut = (low + high) / 2
+            over = (sizes - cut).clamp_(min=0).minimum(room).sum(1, keepdim=True) > radius
+            low, high = low.where(~over, cut), high.where(over, cut)
+        return delta.sign() * (sizes - high).clamp_(min=0).minimum(room)
+
     def schedule(
         self, slope: Tensor, room: Tensor, grid: bool, softness: Tensor | None
     ) -> tuple[Tensor, Tensor]:

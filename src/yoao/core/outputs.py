@@ -39,13 +39,17 @@ class LastSquash(TorchFunctionMode):
         ordered = after.gather(1, before.argmax(1, True))[:, 0] >= after.amax(1)
         return before if same.all() and (ordered | scores.isnan().any(1)).all() else None
 
+    def members(self, shape: torch.Size) -> Tensor:
+        """The logits of that shape that went into a softmax: (members, rows, classes)."""
+        found = [z.reshape(-1, *shape) for z in self.softmax_inputs if z.shape[-2:] == shape]
+        return torch.cat(found) if found else torch.empty(0, *shape)
+
     def logarithms(self, probabilities: Tensor) -> Tensor:
         """Where an average of softmaxes has underflowed, their inputs still hold its logarithm."""
-        logs, shape = probabilities.clamp(min=TINY).log(), probabilities.shape
-        members = [z.reshape(-1, *shape) for z in self.softmax_inputs if z.shape[-2:] == shape]
-        if not members:
+        logs, members = probabilities.clamp(min=TINY).log(), self.members(probabilities.shape)
+        if not len(members):
             return logs
-        summed = torch.cat(members).to(logs).log_softmax(2).logsumexp(0)
+        summed = members.to(logs).log_softmax(2).logsumexp(0)
         return logs.where(~(probabilities <= TINY), summed.clamp(max=math.log(TINY)))
 
 

@@ -3,18 +3,53 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from yoao.core.classifier import VOTES
-from yoao.core.goals import Goal, logit
-from yoao.core.oracle import Cost, Oracle
-from yoao.core.outputs import spread
+from yoao.core.goals import NOT_FOOLED, Goal, Output
+from yoao.core.network import VOTES
+from yoao.core.oracle import Cost, Oracle, Passes
 from yoao.core.rows import where
 from yoao.core.threat import Threat
 
-Loss = Callable[[Goal, Tensor], Tensor]  # from a goal and its rows' logits
+Loss = Callable[[Goal, Output], Tensor]  # from a goal and its rows' output
+
+
+def margin_of(goal: Goal, output: Output) -> Tensor:
+    return goal.margin(output)
+
+
+def loss_of(goal: Goal, output: Output) -> Tensor:
+    return goal.loss(output)
+
+
+class Cache(Protocol):
+    def fetch(
+        self, question: str, x: Tensor, classes: Tensor, compute: Callable[[Tensor], Tensor]
+    ) -> Tensor: ...
+
+
+def cached(
+    cache: Cache | None, question: str, x: Tensor, key: Tensor, compute: Callable[[Tensor], Passes]
+) -> Passes:
+    """What `compute` gives for the rows of `x` that it is handed, from the cache if possible.
+
+    The answer is (rows, k) numbers and (rows, any) gradients. It must depend on nothing but the
+    model, the input, the `question` and the input's row of the `key`.
+    """
+    if cache is None:
+        return compute(torch.arange(len(x), device=x.device))
+
+    def packed(rows: Tensor) -> Tensor:
+        numbers, gradients = compute(rows)
+        width = numbers.new_full((len(rows), 1), numbers.shape[1])
+        return torch.cat([width, numbers, gradients.flatten(1)], 1)
+
+    found = cache.fetch(question, x, key, packed)
+    end = 1 + int(found[0, 0])
+    return found[:, 1:end].clone(), found[:, end:].clone()
 
 
 @dataclass(frozen=True)
@@ -28,14 +63,14 @@ class FirstGradient:
 
 @dataclass(frozen=True)
 class Verdicts:
-    """For each row of a chunk, the last point that the caller's model confirmed, and its logits."""
+    """For each row of a chunk, the last point that the caller's model confirmed, and its output."""
 
     points: Tensor
-    logits: Tensor
+    output: Output
 
     @classmethod
-    def none(cls, x: Tensor, clean: Tensor) -> "Verdicts":
-        return cls(torch.full_like(x, math.nan), torch.full_like(clean, math.nan))
+    def none(cls, x: Tensor, clean: Output) -> "Verdicts":
+        return cls(torch.full_like(x, math.nan), clean.clone())
 
 
 @dataclass(frozen=True)
@@ -45,20 +80,21 @@ class Problem:
     oracle: Oracle
     goal: Goal
     threat: Threat
-    clean: Tensor  # the logits at x
+    clean: Output  # the output at x
     first_gradient: Tensor | None  # the gradient at x, for a method that has an FirstGradient
     rows: Tensor  # the rows' places in the chunk
     verdicts: Verdicts
+    cache: Cache | None = None
 
     @classmethod
     def without_clean_pass(cls, oracle: Oracle, goal: Goal, threat: Threat) -> "Problem":
-        """A chunk without its clean pass, for an attack that does not read the clean logits."""
+        """A chunk without its clean pass, for an attack that does not read the clean output."""
         x = threat.x
         oracle.cost, rows = Cost.zero(len(x), x.device), torch.arange(len(x), device=x.device)
         return cls(oracle, goal, threat, x[:, :0], None, rows, Verdicts(x[:, :0], x[:, :0]))
 
     def with_clean_pass(self) -> "Problem":
-        clean = self.oracle.logits(self.x, self.rows)
+        clean = self.oracle.outputs(self.x, self.rows)
         return replace(self, clean=clean, verdicts=Verdicts.none(self.x, clean))
 
     def __len__(self) -> int:
@@ -84,7 +120,7 @@ class Problem:
             first_gradient,
             self.rows[rows],
         )
-        return Problem(self.oracle, *parts, self.verdicts)
+        return Problem(self.oracle, *parts, self.verdicts, self.cache)
 
     @property
     def x(self) -> Tensor:
@@ -93,9 +129,17 @@ class Problem:
     def within(self, threat: Threat) -> "Problem":
         return replace(self, threat=threat)
 
+    def using(self, **wrappers: Any) -> "Problem":
+        """With other fields of the source of gradients."""
+        return replace(self, oracle=self.oracle.using(**wrappers))
+
+    def attackable(self) -> Tensor:
+        """The rows on which the model is right, and that can be attacked."""
+        return where(self.goal.status(self.clean) == NOT_FOOLED)
+
     def aside(self, threat: Threat) -> "Problem":
         """For a trial under another threat, whose successes are not the caller's."""
-        verdicts = Verdicts.none(self.verdicts.points, self.verdicts.logits)
+        verdicts = Verdicts.none(self.verdicts.points, self.verdicts.output)
         return replace(self, threat=threat, verdicts=verdicts)
 
     def unlimited(self) -> "Problem":
@@ -119,15 +163,15 @@ class Problem:
     def count_step(self) -> None:
         self.oracle.cost.steps[self.rows] += 1
 
-    def judge(self, points: Tensor) -> Tensor:
-        """The logits of the caller's own model. A success is kept for the verifier."""
-        logits = self.oracle.logits(points, self.rows)
-        reached = where(self.goal.reached(logits))
+    def judge(self, points: Tensor) -> Output:
+        """The output of the caller's own model. A success is kept for the verifier."""
+        output = self.oracle.outputs(points, self.rows)
+        reached = where(self.goal.reached(output))
         self.verdicts.points[self.rows[reached]] = points[reached]
-        self.verdicts.logits[self.rows[reached]] = logits[reached]
-        return logits
+        self.verdicts.output[self.rows[reached]] = output[reached]
+        return output
 
-    def recall(self, points: Tensor) -> Tensor:
+    def recall(self, points: Tensor) -> Output:
         """As `judge`, without a second pass on a point that the model has just confirmed.
 
         For a randomised model it is the middle one of many fresh draws, by the margin.
@@ -135,27 +179,29 @@ class Problem:
         if self.oracle.classifier.randomised:
             draws = self.oracle.draws(points, self.rows, VOTES)
             middle = torch.stack([self.goal.margin(z) for z in draws]).median(0).indices
-            return draws[middle, self.all_rows()]
-        logits = self.verdicts.logits[self.rows]
+            for number in middle.unique().tolist():
+                draws[0][where(middle == number)] = draws[number][where(middle == number)]
+            return draws[0]
+        output = self.verdicts.output[self.rows]
         known = (points == self.verdicts.points[self.rows]).all(1)
         if len(fresh := where(~known)):
-            logits[fresh] = self[fresh].judge(points[fresh])
-        return logits
+            output[fresh] = self[fresh].judge(points[fresh])
+        return output
 
     def margin_gradient(
         self, points: Tensor, temperature: Tensor | None = None, smoothing: float = 0.0
     ) -> tuple[Tensor, Tensor]:
-        """The logits at `points` and the margin's gradient, both from the tuned view."""
+        """The output at `points` and the margin's gradient, both from the tuned view."""
 
-        def margin(logits: Tensor, part: slice) -> Tensor:
+        def margin(output: Output, part: slice) -> Tensor:
             return self.goal[part].margin(
-                logits, None if temperature is None else temperature[part]
+                output, None if temperature is None else temperature[part]
             )
 
         return self.oracle.differentiate(points, self.rows, margin, smoothing)
 
     def gradient(
-        self, points: Tensor, loss: Loss = Goal.cross_entropy, aim: Goal | None = None,
+        self, points: Tensor, loss: Loss = loss_of, aim: Goal | None = None,
         smoothing: float = 0.0,
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
         """As `margin_gradient`, for a loss that may have another `aim` than the goal."""
@@ -164,48 +210,47 @@ class Problem:
             points, self.rows, lambda z, part: loss(goal[part], z), smoothing
         )
 
-    def gaps(self, points: Tensor, rivals: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
-        """f_k = z_k − z_c for each class k in `rivals` and c in `classes`, and its gradient w_k."""
+    def gaps(self, points: Tensor, rivals: Tensor) -> tuple[Tensor, Tensor]:
+        """The gap f_k to each boundary k in `rivals`, and its gradient w_k."""
 
         def compute(rows: Tensor) -> tuple[Tensor, Tensor]:
-            def gap(logits: Tensor, part: slice) -> Tensor:
-                asked = rows[part]
-                return logits.gather(1, rivals[asked]) - logits.gather(1, classes[asked, None])
+            def gap(output: Output, part: slice) -> Tensor:
+                return self.goal[rows[part]].gaps(output).gather(1, rivals[rows[part]])
 
-            logits, w = self.oracle.differentiate(points[rows], self.rows[rows], gap)
-            return gap(logits, slice(None)), w.flatten(1)
+            output, w = self.oracle.differentiate(points[rows], self.rows[rows], gap)
+            return gap(output, slice(None)), w.flatten(1)
 
-        if self.oracle.cache and torch.equal(points, self.x):
-            asked = torch.cat([classes[:, None], rivals], 1)
-            f, w = self.oracle.remembered("gaps", points, asked, compute)
+        if self.cache and torch.equal(points, self.x):
+            key = torch.cat([self.goal.cache_key()[:, None], rivals], 1)
+            f, w = cached(self.cache, "gaps", points, key, compute)
         else:
             f, w = compute(self.all_rows())
         return f, self.threat.masked(w.view(*rivals.shape, -1))
 
-    def logit_gradient(self, points: Tensor, classes: Tensor) -> Tensor:
-        return self.oracle.differentiate(
-            points, self.rows, lambda logits, part: logit(logits, classes[part])
-        )[1]
+    def doubt(self) -> Tensor | float:
+        """How far a margin from the tuned view may be from the model's own."""
+        share = self.oracle.source.doubt
+        return share and share * self.goal.scale(self.clean)
 
-    def surely_reached(self, logits: Tensor) -> Tensor:
-        """For logits from the tuned view: would the caller's own model agree?"""
-        return self.goal.margin(logits) + self.oracle.doubt * spread(self.clean) < 0
+    def surely_reached(self, output: Output) -> Tensor:
+        """For an output from the tuned view: would the caller's own model agree?"""
+        return self.goal.margin(output) + self.doubt() < 0
 
 
 def unsolved(
-    problem: Problem, points: Tensor, logits: Tensor, steps: int
+    problem: Problem, points: Tensor, output: Output, steps: int
 ) -> Iterator[tuple[Tensor, Problem, Tensor]]:
-    """For each step: the rows still short of the goal, their problem and their logits.
+    """For each step: the rows still short of the goal, their problem and their output.
 
-    `logits` are those at `points`, which the caller then updates in place.
+    `output` is that at `points`, which the caller then updates in place.
     """
     rows = problem.all_rows()
     for step in range(steps):
         if step:
-            logits = problem.judge(points[rows])
-            left = where(~problem.goal.reached(logits))
-            rows, problem, logits = rows[left], problem[left], logits[left]
+            output = problem.judge(points[rows])
+            left = where(~problem.goal.reached(output))
+            rows, problem, output = rows[left], problem[left], output[left]
         if not len(rows):
             return
         problem.count_step()
-        yield rows, problem, logits
+        yield rows, problem, output

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from yoao.core.errors import InputError
-from yoao.core.norms import L0, Linf, Norm, SmoothNorm
+from yoao.core.norms import L0, L1, Linf, Norm, SmoothNorm
 from yoao.core.rows import where
 
 # Single-precision error that a value may carry and still count as on the grid, in levels.
@@ -100,6 +100,17 @@ class Threat:
         if len(over):
             points = points.index_copy(0, over, self[over]._shrink(points[over]))
         return points
+
+    def nearest(self, points: Tensor) -> Tensor:
+        """As `project`, for the iterates of a search. In L1 it wastes no budget on the range."""
+        if isinstance(self.norm, L1) and self.eps is not None:
+            delta = points - self.x
+            points = self.x + self.norm.shrink_within(delta, self.radius, self.room(delta))
+        return self.project(points)
+
+    @cached_property
+    def continuous(self) -> "Threat":
+        return replace(self, levels=None)
 
     def allows(self, points: Tensor) -> Tensor:
         return (self._make_valid(points) == points).all(-1) & self._within_budget(points)

@@ -106,7 +106,8 @@ class TunedView(TorchFunctionMode):
 
     def __init__(self, recorder: Recorder, half: bool) -> None:
         super().__init__()
-        self.half = half
+        self.half, self.holds = half, True
+        self.doubt = 0.0  # how far its logits may be from the model's, as a share of their spread
         self._weights: dict[int, TunedWeights] = {}
         self._waiting: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
         convolutions = recorder.convolutions.values()

@@ -2,68 +2,54 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
-import torch
 from torch import Tensor
 
+from yoao.core.goals import ALREADY_WRONG, FOOLED, INVALID, NO_OBJECTS, STATUSES, Output
 from yoao.core.problem import Problem
-from yoao.core.result import Result, Status
+from yoao.core.result import Result
 from yoao.core.rows import where
-
-STATUSES: tuple[Status, ...] = "not_fooled", "fooled", "already_wrong", "invalid"
 
 
 def verify(
     chunk: Problem, attacked: Tensor, candidates: Tensor, claimed: Tensor | None = None
-) -> Result:
+) -> tuple[Result, Output]:
     """Judge the `candidates` for the rows `attacked`; the chunk's other rows stay as they are.
 
     Each candidate is made to obey the threat, and succeeds only if the caller's own model says so
-    of that very point. An evaluation says which candidates it has `claimed`. They need no guard,
-    since there an error of the model that went uncounted would flatter it.
+    of that very point, whose output comes with the result. An evaluation says which candidates it
+    has `claimed`. They need no guard, since there an error that went uncounted would flatter it.
     """
     problem = chunk[attacked]
     # The search's allowance for a randomised model's noise is no part of the verdict.
-    guard = chunk.oracle.classifier.guard(problem.clean) * (claimed is None)
-    goal = replace(problem.goal, guard=guard)
-    points = problem.threat.project(candidates)
+    guard = chunk.oracle.classifier.guard(chunk.clean)[attacked] * (claimed is None)
+    goal, points = replace(problem.goal, guard=guard), problem.threat.project(candidates)
     valid = candidates.sum(1).isfinite()
     allowed = valid & problem.threat.allows(points)
     allowed = allowed if claimed is None else allowed & claimed
-    logits = problem.clean.clone()
+    output = problem.clean.clone()
     if len(rows := where(allowed)):
-        logits[rows] = problem[rows].recall(points if allowed.all() else points[rows])
-    valid &= logits.isfinite().all(1)
-    fooled = allowed & goal.reached(logits)
+        output[rows] = problem[rows].recall(points if allowed.all() else points[rows])
+    valid &= goal.valid(output)
+    margin = replace(goal, guard=None).margin(output)
+    fooled = allowed & valid & (margin + guard < 0)
 
     # A failure keeps its last try, unless that is so near the boundary that it could pass for a
     # success at another batch size.
-    undecided = ~fooled & replace(goal, guard=-guard).reached(logits)
-    kept = where(valid & allowed & ~undecided)
-    adversarial = chunk.x.index_copy(0, attacked[kept], points[kept])
-    final = chunk.clean.index_copy(0, attacked[kept], logits[kept])
+    kept = where(valid & allowed & (fooled | (margin >= guard)))
+    adversarial, final = chunk.x.index_copy(0, attacked[kept], points[kept]), chunk.clean.clone()
+    final[attacked[kept]] = output[kept]
 
-    readable = chunk.clean.isfinite().all(1)
-    wrong = readable & (chunk.clean.argmax(1) != chunk.goal.labels)
-    code = torch.where(wrong, STATUSES.index("already_wrong"), STATUSES.index("invalid"))
-    code[attacked] = fooled.long().where(valid, STATUSES.index("invalid"))
-    success = code == STATUSES.index("fooled")
-    distance = chunk.threat.distance(adversarial).where(success, math.inf)
-    distance[wrong] = 0
+    code = chunk.goal.status(chunk.clean)
+    code[attacked] = fooled.long().where(valid, INVALID)
+    distance = chunk.threat.distance(adversarial).where(code == FOOLED, math.inf)
+    distance[(code == ALREADY_WRONG) | (code == NO_OBJECTS)] = 0
+    cost, threat = chunk.oracle.cost, chunk.threat
+    fields: dict[str, Any] = chunk.goal.answers(chunk.clean, final)
+    fields["status"] = [STATUSES[index] for index in code.tolist()]
     return Result(
-        adversarial=adversarial.view(-1, *chunk.oracle.shape),
-        status=[STATUSES[index] for index in code.tolist()],
-        success=success,
-        distance=distance,
-        predicted=final.argmax(1).where(readable, -1),
-        confidence=final.softmax(1).amax(1),
-        label=chunk.goal.labels,
-        clean_class=chunk.clean.argmax(1).where(readable, -1),
-        clean_confidence=chunk.clean.softmax(1).amax(1),
-        steps=chunk.oracle.cost.steps,
-        forwards=chunk.oracle.cost.forwards,
-        backwards=chunk.oracle.cost.backwards,
-        norm=chunk.threat.norm.name,
-        eps=chunk.threat.eps,
-        levels=chunk.threat.levels,
-    )
+        adversarial=chunk.oracle.batch(adversarial), success=code == FOOLED, distance=distance,
+        steps=cost.steps, forwards=cost.forwards, backwards=cost.backwards,
+        norm=threat.norm.name, eps=threat.eps, levels=threat.levels, **fields,
+    ), final  # fmt: skip

@@ -5,8 +5,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from yoao.core.classifier import Model
 from yoao.core.errors import InputError
+from yoao.core.network import Model
 from yoao.data import named
 from yoao.data.arrays import array_splits, idx_splits
 from yoao.data.encoded import Request

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
-from yoao.core.classifier import Classifier, Normalize
+from yoao.core.classifier import Classifier
 from yoao.core.errors import InputError
+from yoao.core.network import Normalize
 from yoao.data.folders import top_folder
 from yoao.data.imageset import ImageSet
 from yoao.data.resampling import ThroughLoader

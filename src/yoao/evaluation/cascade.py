@@ -4,25 +4,23 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from yoao.attacks.apgd import project
+from yoao.attacks.margin_pgd import Closest, climb, full_step, gap_or_margin, judged, noise
 from yoao.attacks.tight import tight
 from yoao.core.diagnostics import Diagnostics
-from yoao.core.goals import Goal, logit, without
+from yoao.core.goals import column
 from yoao.core.norms import L1, TINY, Linf
-from yoao.core.outputs import spread
 from yoao.core.problem import Problem
 from yoao.core.rows import where
-from yoao.evaluation.black_box import by_differences, class_slopes, search_randomly
-from yoao.evaluation.planes import Planes
+from yoao.evaluation.black_box import by_differences, push_windows
+from yoao.evaluation.planes import Planes, class_slopes, labels_of
 from yoao.evaluation.ranking import Patience, go_down
-from yoao.evaluation.search import Closest, climb, full_step, gap_or_margin, judged, noise
 
 # Chosen on CIFAR-10 and MNIST test images from the 2,000th on. The dearer a try, the fewer.
 FIRST_STEPS, RIVAL_STEPS, STEPS, QUERIES = 6, 2, 16, 80
@@ -52,6 +50,12 @@ class Cascade:
         self.broken = torch.zeros_like(problem.rows, dtype=torch.bool)
         self.source = ""  # of the gradients, if they are not the model's own
 
+    @contextmanager
+    def taking_gradients_from(self, source: str, problem: Problem) -> Iterator[None]:
+        own, self.source, self.problem = self.problem, source, problem
+        yield
+        self.source, self.problem = "", own
+
     def first_steps(self) -> None:
         self.attack_rows("first steps", where(~self.broken), self.soft_margin)
 
@@ -75,18 +79,18 @@ class Cascade:
 
     def with_distant_planes(self, classes: Tensor) -> None:
         """Twice as many each time, while they help or the model is seen to consist of them."""
-        problem, reference = self.problem, self.problem.goal.labels.mode().values
+        problem, reference = self.problem, (labels := labels_of(self.problem)).mode().values
         count, most = FIRST_PLANES, max(PLANE_ENTRIES // problem.x.shape[1], 1)
         done, rows = 0, where(~self.broken)
         with accounted("distant planes", problem, self.diagnostics):
-            own = Planes.at(problem[rows], problem.x[rows], problem.goal.labels[rows], reference)
+            own = Planes.at(problem[rows], problem.x[rows], labels[rows], reference)
         while done < self.more * PLANES_A_CLASS * len(classes) and not self.broken.all():
             with accounted("distant planes", problem, self.diagnostics):
                 turn = (done + torch.arange(count, device=rows.device)) % len(classes)
                 planes = Planes.far_from(problem, classes[turn], reference)
-            before = self.best.lead.clone()
+            before = self.best.score.clone()
             self.try_planes(planes, rows, own)
-            helped = (self.best.lead < before - CLEAR_GAIN).any()
+            helped = (self.best.score < before - CLEAR_GAIN).any()
             if not (helped or planes.are_pieces_of(problem, reference)):
                 return
             done, count = done + count, min(2 * count, most)
@@ -99,10 +103,10 @@ class Cascade:
 
             rows, rivals = survivors[places], planes.classes[chosen]
             found = self.attack_rows("distant planes", rows, search, rivals)
-            return logit(found.leads, rivals), self.broken[rows]
+            return column(found.leads, rivals), self.broken[rows]
 
         leads = planes.leads_of(own, self.problem[survivors])
-        hopeful = (leads < self.best.lead[survivors, None]) & ~self.broken[survivors, None]
+        hopeful = (leads < self.best.score[survivors, None]) & ~self.broken[survivors, None]
         # A wild prediction must not make all the others seem due.
         expected = F.leaky_relu(leads.clamp(min=-1), 1e-4).where(hopeful, math.inf)
         go_down(expected, attempt, USUAL.times(self.more))
@@ -111,7 +115,7 @@ class Cascade:
         """An example that fools a randomised model only on most draws is pushed further."""
         guard = self.problem.goal.guard
         assert guard is not None
-        margin = self.problem.goal.margin(self.best.logits)
+        margin = self.problem.goal.margin(self.best.output)
         if len(rows := where(self.broken & (margin > -guard))):
             with accounted("polish", self.problem, self.diagnostics):
                 rivals = self.best.leads[rows].argmin(1)
@@ -157,7 +161,7 @@ class Cascade:
 
         def attempt(rows: Tensor, rivals: Tensor) -> tuple[Tensor, Tensor]:
             found = self.attack_rows(name, rows, search, rivals, length)
-            return logit(found.leads, rivals) if each_rival else found.leads.amin(1), self.broken[
+            return column(found.leads, rivals) if each_rival else found.leads.amin(1), self.broken[
                 rows
             ]
 
@@ -176,7 +180,7 @@ class Cascade:
         with accounted(name, self.problem, self.diagnostics):
             found = search(self.problem[rows], rows, rivals, length * self.more)
             self.broken[rows] = confirmed(self.problem[rows], found)
-            self.best.lead[rows[self.broken[rows]]] = math.inf  # Its example replaces any point.
+            self.best.score[rows[self.broken[rows]]] = math.inf  # Its example replaces any point.
             self.best.offer(rows, found)
         for row in rows[self.broken[rows]].tolist():
             self.stage[row] = name
@@ -190,15 +194,14 @@ class Cascade:
     def closest(self, count: int) -> Tensor:
         """The survivors with the least lead left."""
         survivors = where(~self.broken)
-        return survivors[self.best.lead[survivors].argsort(stable=True)[:count]].sort().values
+        return survivors[self.best.score[survivors].argsort(stable=True)[:count]].sort().values
 
     def expected_leads(self) -> Tensor:
         """Each rival's gap is taken to fall as the strongest one's did, scaled by their slopes."""
-        problem, leads, labels = self.problem, self.best.leads, self.problem.goal.labels
-        gaps = logit(problem.clean, labels)[:, None] - problem.clean
-        rates = class_slopes(problem) / gaps.clamp(min=TINY)
-        strongest = without(self.best.logits, labels).argmax(1)
-        taken = (1 - logit(leads, strongest)).clamp(min=0) / logit(rates, strongest)
+        problem, leads = self.problem, self.best.leads
+        rates = class_slopes(problem) / (-problem.goal.gaps(problem.clean)).clamp(min=TINY)
+        strongest = problem.goal.gaps(self.best.output).argmax(1)
+        taken = (1 - column(leads, strongest)).clamp(min=0) / column(rates, strongest)
         return (1 - taken[:, None] * rates).fmin(leads).where(leads.isfinite(), math.inf)
 
     def soft_margin(self, problem: Problem, rows: Tensor, _: Tensor, length: float) -> Closest:
@@ -223,15 +226,16 @@ class Cascade:
 
     def from_best(self, problem: Problem, rows: Tensor, rivals: Tensor, length: float) -> Closest:
         """On the model itself, since the last of a lead is under the tuned view's error."""
-        start, steps = self.best.point[rows], math.ceil(STEPS * length)
-        with changed(problem.oracle, view=None, doubt=0.0):
-            return climb(problem, start, steps, rival=rivals, smoothing=0.2, stride=0.3)
+        start, steps = self.best.points[rows], math.ceil(STEPS * length)
+        return climb(
+            problem.using(view=None), start, steps, rival=rivals, smoothing=0.2, stride=0.3
+        )
 
     def tight(self, problem: Problem, rows: Tensor, _: Tensor, length: float) -> Closest:
         """The nearest boundary at any distance, brought back into the budget."""
         steps = None if length <= 1 else math.ceil(30 * length)
         points = tight(problem.unlimited(), steps=steps)
-        found = judged(problem, project(problem.threat, points))
+        found = judged(problem, problem.threat.continuous.nearest(points))
         # Its distance says more than the point that is left of it.
         beyond = judged(problem.unlimited(), points)
         lead = 1 - problem.threat.radius / problem.threat.distance(points)[:, None]
@@ -245,8 +249,8 @@ class Cascade:
         self, widest: float, problem: Problem, rows: Tensor, _: Tensor, length: float
     ) -> Closest:
         # The best point's lead may be the tuned view's, which is not quite the model's.
-        start = judged(problem, self.best.point[rows])
-        return search_randomly(problem, start, math.ceil(QUERIES * length), widest)
+        start = judged(problem, self.best.points[rows])
+        return push_windows(problem, start, math.ceil(QUERIES * length), widest)
 
 
 def confirmed(problem: Problem, found: Closest) -> Tensor:
@@ -254,11 +258,16 @@ def confirmed(problem: Problem, found: Closest) -> Tensor:
 
     Near the boundary, `found` gets the model's own answers.
     """
-    goal, broken = Goal(problem.goal.labels), torch.zeros_like(problem.rows, dtype=torch.bool)
-    if len(rows := where(goal.margin(found.logits) < problem.oracle.doubt * spread(problem.clean))):
-        real = Closest.at(problem[rows], found.point[rows], problem[rows].recall(found.point[rows]))
-        real.leads = real.leads.minimum(found.leads[rows]).maximum(real.lead[:, None])
-        found[rows], broken[rows] = real, goal[rows].reached(real.logits)
+    goal, broken = (
+        replace(problem.goal, guard=None),
+        torch.zeros_like(problem.rows, dtype=torch.bool),
+    )
+    if len(rows := where(goal.margin(found.output) < problem.doubt())):
+        real = Closest.at(
+            problem[rows], found.points[rows], problem[rows].recall(found.points[rows])
+        )
+        real.leads = real.leads.minimum(found.leads[rows]).maximum(real.score[:, None])
+        found[rows], broken[rows] = real, goal[rows].reached(real.output)
     return broken
 
 
@@ -275,13 +284,3 @@ def accounted(name: str, problem: Problem, diagnostics: Diagnostics) -> Iterator
     yield
     for meter, value in meters().items():
         diagnostics.add(f"{meter}/{name}", value - before[meter])
-
-
-@contextmanager
-def changed(owner: object, **values: Any) -> Iterator[None]:
-    before = {name: getattr(owner, name) for name in values}
-    vars(owner).update(values)
-    try:
-        yield
-    finally:
-        vars(owner).update(before)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from yoao.attacks.build import chunk_mask
-from yoao.core.classifier import Model
 from yoao.core.errors import InputError
+from yoao.core.network import Model
 from yoao.core.result import Result
 from yoao.evaluation.config import EvaluationConfig
 from yoao.evaluation.evaluator import Evaluator

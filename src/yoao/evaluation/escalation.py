@@ -10,29 +10,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from yoao.attacks.margin_pgd import Closest, climb, full_step, judged, noise
 from yoao.core.classifier import Classifier
 from yoao.core.errors import InputError
-from yoao.core.front_end import FAITHFUL
+from yoao.core.front_end import FAITHFUL, stand_in_for
 from yoao.core.heads import RULED_OUT
+from yoao.core.network import Network
 from yoao.core.norms import NORMS, dot, unit
 from yoao.core.rows import where
 from yoao.core.threat import Threat
-from yoao.evaluation.black_box import MOST_DIFFERENCES, search_randomly
-from yoao.evaluation.cascade import Cascade, accounted, changed
+from yoao.evaluation.black_box import MOST_DIFFERENCES, push_windows
+from yoao.evaluation.cascade import Cascade, accounted
 from yoao.evaluation.checks import MASKED_SHARE
-from yoao.evaluation.search import Closest, climb, full_step, judged, noise
 
 SAMPLE = 12  # survivors, for a test of the gradients
 MASKING_ROWS = 12  # spread over four times as many of the closest survivors
 # A short random search has beaten the gradient attacks on a row if it takes off this share more of
 # the lead. Where gradients are sound, it takes off next to nothing.
 MASKED_GAIN = 1e-3
+SAME_DIRECTION = 0.99  # a cosine
 
 
 class Escalation:
     """`at` is the suffix under which the doubts are recorded."""
 
-    def __init__(self, cascade: Cascade, substitute: Classifier | None, at: str) -> None:
+    def __init__(self, cascade: Cascade, substitute: Network | None, at: str) -> None:
         self.cascade, self.substitute, self.at = cascade, substitute, at
         self.problem, self.oracle = cascade.problem, cascade.problem.oracle
         self.left: dict[str, tuple[Tensor, Tensor]] = {}  # by check: the rows tried, and failed
@@ -44,7 +46,7 @@ class Escalation:
         if lost and self.problem.x.shape[1] <= MOST_DIFFERENCES and not cascade.randomised:
             cascade.with_estimated_gradients()
         if (suspect or cascade.more > 1) and not cascade.broken.all():
-            before = cascade.best.lead.clone()
+            before = cascade.best.score.clone()
             late = cascade.without_gradients(from_scratch=lost)
             if gradients and not cascade.randomised:
                 self.weigh_random_search(before, late)
@@ -60,13 +62,16 @@ class Escalation:
         """Takes each source of gradients that there is cause for. Says if they are suspect."""
         cascade, oracle = self.cascade, self.oracle
         self.attack()
-        suspect = bool(oracle.bypass or oracle.substitute or oracle.cost.bad_gradient.any())
+        source, network = oracle.source, oracle.classifier
+        suspect = bool(source.bypass or source.substitute or oracle.cost.bad_gradient.any())
         suspect = suspect or self.fails("misleading") or self.fails("unstable") or self.is_masked()
-        if suspect and not (cascade.broken.all() or oracle.substitute):
-            stand_in = oracle.learn_stand_in(self.problem.x)
-            faithful = stand_in if stand_in and stand_in.agreement > FAITHFUL else oracle.stand_in
+        if isinstance(network, Classifier) and network.averages and not source.substitute:
+            self.attack_with("each member", members=True)
+        if suspect and not (cascade.broken.all() or source.substitute):
+            stand_in = stand_in_for(network, oracle.batch(self.problem.x))
+            faithful = stand_in if stand_in and stand_in.agreement > FAITHFUL else source.stand_in
             self.attack_with("stand-in gradients", bypass=True, stand_in=faithful)
-        if self.substitute and not oracle.substitute:
+        if self.substitute and not source.substitute:
             survivors = where(~cascade.broken)
             self.attack_with("substitute", substitute=self.substitute)
             self.left["transfer"] = survivors, cascade.broken[survivors]
@@ -87,21 +92,19 @@ class Escalation:
         # One input in a small set is over a point, and yet says little.
         self.left["late"] = self.problem.all_rows(), late & (late.sum() > 1)
 
-    def attack_with(self, source: str, **way_back: Any) -> None:
+    def attack_with(self, source: str, **wrappers: Any) -> None:
         """If the gradients that this gives are other ones."""
         if not len(rows := where(~self.cascade.broken)[:SAMPLE]):
             return
-        sample = self.problem[rows]
-        with changed(self.oracle, view=None):
-            own = sample.margin_gradient(sample.x)[1]
-        with changed(self.oracle, view=None, **way_back), changed(self.cascade, source=source):
-            try:
-                other = sample.margin_gradient(sample.x)[1]
-            except (InputError, RuntimeError):
-                if "substitute" in way_back:
-                    raise
-                return
-            if other.any() and dot(unit(own)[0], unit(other)[0]).min() < 0.99:
+        own, other = self.problem.using(view=None), self.problem.using(view=None, **wrappers)
+        try:
+            a, b = (unit(p[rows].margin_gradient(p.x[rows])[1])[0] for p in (own, other))
+        except (InputError, RuntimeError):
+            if "substitute" in wrappers:
+                raise
+            return
+        if b.any() and dot(a, b).min() < SAME_DIRECTION:
+            with self.cascade.taking_gradients_from(source, other):
                 self.attack()
 
     def fails(self, check: str) -> bool:
@@ -109,21 +112,21 @@ class Escalation:
 
     def test_gradients(self, rows: Tensor) -> None:
         """Whether the model's real response near the inputs is as the gradient says."""
-        problem = self.problem[rows]
-        logits = problem.oracle.logits(problem.x, problem.rows)
+        problem = self.cascade.problem[rows]
+        logits = problem.oracle.outputs(problem.x, problem.rows)
         margin, rounding = problem.goal.margin(logits), problem.oracle.classifier.guard(logits)
         gradient = problem.margin_gradient(problem.x)[1]
 
         def kept_promise(share: float, least: float) -> Tensor:
             near = problem.aside(scaled(problem.threat, share))
             step = judged(near, full_step(near, gradient))
-            promised = -dot(gradient, step.point - problem.x)
-            return margin - problem.goal.margin(step.logits) > least * promised - rounding
+            promised = -dot(gradient, step.points - problem.x)
+            return margin - problem.goal.margin(step.output) > least * promised - rounding
 
         # A staircase is flat over a short step, and a network bends over a long one.
         self.left["misleading"] = rows, ~(kept_promise(0.05, 0.4) | kept_promise(1, 0.4))
         tiny = problem.aside(scaled(problem.threat, 1e-3))
-        moved = problem.goal.margin(judged(tiny, problem.x + noise(tiny)).logits) - margin
+        moved = problem.goal.margin(judged(tiny, problem.x + noise(tiny)).output) - margin
         self.left["unstable"] = rows, moved.abs() > 0.1 * margin.abs() + rounding
 
     def is_masked(self) -> bool:
@@ -132,16 +135,16 @@ class Escalation:
         if cascade.randomised or not len(rows := cascade.closest(4 * MASKING_ROWS)):
             return False  # Noise alone would look like a gain.
         rows = rows[:: -(-len(rows) // MASKING_ROWS)]
-        cascade.best.lead[rows] = judged(self.problem[rows], cascade.best.point[rows]).lead
-        before = cascade.best.lead[rows]
+        cascade.best.score[rows] = judged(self.problem[rows], cascade.best.points[rows]).score
+        before = cascade.best.score[rows]
         cascade.attack_rows("masking probe", rows, partial(cascade.randomly, 0.15), length=0.4)
-        gain = before - cascade.best.lead[rows]
+        gain = before - cascade.best.score[rows]
         self.left["masked"] = rows, torch.zeros_like(rows, dtype=torch.bool)
         return int((gain > MASKED_GAIN * (1 - before).clamp(min=0.1)).sum()) >= min(2, len(rows))
 
     def weigh_random_search(self, before: Tensor, late: Tensor) -> None:
         """It settles a doubt of masking if it ran dry, and only added to what gradients found."""
-        after = self.cascade.best.lead.clamp(min=0)
+        after = self.cascade.best.score.clamp(min=0)
         rows = where(after < before)
         led = (before - after > (1 - before).clamp(min=0.01))[rows]
         self.left["masked"] = rows, led & (led.sum() > 1)
@@ -152,21 +155,21 @@ class Escalation:
         """An attack that works gets further with four times the budget, and ends with any."""
         cascade, threat = self.cascade, self.problem.threat
         survivors = where(~cascade.broken)
-        self.left["untied"] = survivors, cascade.best.lead[survivors] >= 1
+        self.left["untied"] = survivors, cascade.best.score[survivors] >= 1
         self.left["saturated"] = survivors, at_a_floor(self.problem.clean)[survivors]
         rows = survivors[: SAMPLE // 2]
 
         def stays_above(lead: Tensor, wider: Threat) -> Tensor:
             problem = self.problem.aside(wider)[rows]
             best = climb(problem, problem.x, 4) if gradients else Closest.at_inputs(problem)
-            if gradients and len(left := where(best.lead >= lead)):
+            if gradients and len(left := where(best.score >= lead)):
                 again = problem[left]
                 best.offer(left, climb(again, again.x + noise(again), 30, smoothing=2.0))
-            if len(left := where(best.lead >= lead)):
-                best.offer(left, search_randomly(problem[left], best[left], 400, 0.6))
-            return best.lead >= lead
+            if len(left := where(best.score >= lead)):
+                best.offer(left, push_windows(problem[left], best[left], 400, 0.6))
+            return best.score >= lead
 
-        reached = cascade.best.lead[rows].clamp(min=0)
+        reached = cascade.best.score[rows].clamp(min=0)
         self.left["plateau"] = rows, stays_above(reached, scaled(threat, 4))
         if threat.bounds and threat.mask is None:
             whole = replace(threat, norm=NORMS["linf"], eps=threat.span, radii=None)

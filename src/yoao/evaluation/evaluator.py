@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from yoao.attacks.build import make_threat
-from yoao.attacks.runner import SET_UP_ROWS, Runner, attackable
+from yoao.attacks.margin_pgd import Closest, climb, full_step, judged
+from yoao.attacks.runner import Runner
+from yoao.attacks.superdeepfool import bisect
 from yoao.attacks.tight import tight
-from yoao.core.classifier import Model
 from yoao.core.diagnostics import Diagnostics
 from yoao.core.errors import InputError
+from yoao.core.network import Model
 from yoao.core.oracle import Oracle
 from yoao.core.outcome import Outcome
 from yoao.core.problem import Problem
@@ -27,12 +29,11 @@ from yoao.evaluation import model_checks
 from yoao.evaluation.cascade import Cascade, accounted
 from yoao.evaluation.config import EvaluationConfig
 from yoao.evaluation.escalation import Escalation
-from yoao.evaluation.search import Closest, climb, full_step, judged, shortened
 
 # The inputs that are ranked together. No device or batch size changes their number.
 BLOCK_ROWS, BLOCK_ENTRIES = 512, 2**25
 # The curve is settled where the cascade fails within this share of an input's distance.
-CURVE_SHARE, CURVE_ROUNDS = 0.95, 8
+CURVE_SHARE, CURVE_ROUNDS = 0.98, 8
 WEAKEST = 12  # of a block's examples are shortened, for the report to show
 
 
@@ -52,15 +53,15 @@ class Breaks:
     def take_from(self, cascade: Cascade, rows: Tensor, budget: float) -> Tensor:
         """`rows` are those that the cascade had. Gives those that it broke."""
         unbroken = where(~cascade.broken & self.budget[rows].isinf())
-        self.points[rows[unbroken]] = cascade.best.point[unbroken]
+        self.points[rows[unbroken]] = cascade.best.points[unbroken]
         broken = where(cascade.broken)
         stages = [cascade.stage[row] for row in broken.tolist()]
-        self.take(rows[broken], cascade.best.point[broken], budget, stages)
+        self.take(rows[broken], cascade.best.points[broken], budget, stages)
         return rows[broken]
 
 
 class Evaluator(Runner):
-    repeats, usual_accuracy = 3, 1.0
+    thorough = True
 
     def __init__(self, model: Model, data: Any, labels: Any, plan: EvaluationConfig) -> None:
         super().__init__(model, data, labels, plan.settings)
@@ -74,14 +75,14 @@ class Evaluator(Runner):
         size = min(2 ** int(math.log2(max(BLOCK_ENTRIES // entries, 1))), BLOCK_ROWS)
         return self.fixed_chunk_size or size
 
-    def set_up(self, oracle: Oracle, head: Threat) -> None:
+    def set_up(self, oracle: Oracle, x: Tensor, head: Threat) -> Oracle:
         self.plan.check_shape(oracle.shape)
-        oracle.substitute = None
-        super().set_up(oracle, head)
-        self.of_model = model_checks.examine_model(oracle, head.x[:SET_UP_ROWS].nan_to_num(0, 0, 0))
+        oracle = self.fitted(oracle, x, head)
+        self.of_model = model_checks.examine_model(oracle, x, self.task)
         if self.substitute and (not self.has_gradients or self.of_model["failed/inexact"]):
-            oracle.substitute, oracle.view, oracle.doubt = self.substitute, None, 0.0
-            oracle.bypass, oracle.stand_in = False, None
+            oracle = oracle.using(
+                substitute=self.substitute, view=None, bypass=False, stand_in=None
+            )
             self.of_model.counts |= {"failed/no gradient": 0, "failed/inexact": 0}
             self.classifier.notes["The model has no gradient, so the substitute's was used."] = None
         if not self.has_gradients and not self.plan.budgets:
@@ -92,10 +93,11 @@ class Evaluator(Runner):
         if not self.has_gradients:
             method = replace(self.settings.method, first_gradient=None)
             self.settings = replace(self.settings, method=method)
+        return oracle
 
     def solve(self, samples: Samples) -> Outcome:
         chunk = self.build_problem(samples)
-        attacked = attackable(chunk)
+        attacked = chunk.attackable()
         problem = chunk[attacked]
         found = Diagnostics(start=samples.start)
         found.add("ranked by distance", len(samples))
@@ -141,7 +143,7 @@ class Evaluator(Runner):
         claimed, randomised = breaks.budget.isfinite(), self.classifier.randomised
         chunk.verdicts.points.fill_(math.nan)
         # One fresh vote decides on every best point of a randomised model, as luck picked the last.
-        result = verify(chunk, attacked, breaks.points, claimed | randomised)
+        result, _ = verify(chunk, attacked, breaks.points, claimed | randomised)
         success = result.success[attacked]
         if randomised:
             lucky = where(success & ~claimed)
@@ -170,7 +172,7 @@ class Evaluator(Runner):
             with accounted("weakest inputs", problem, found):
                 margins = problem.goal.margin(problem.clean)[rows]
                 rows = rows[margins.argsort()[:WEAKEST]].sort().values
-                breaks.points[rows] = shortened(problem[rows], breaks.points[rows], halvings=5)
+                breaks.points[rows] = bisect(problem[rows], breaks.points[rows], halvings=5)
             for eps in reversed(self.plan.budgets):
                 within = replace(problem.threat[rows], eps=eps).allows(breaks.points[rows])
                 breaks.budget[rows[within]] = eps
@@ -194,7 +196,7 @@ class Evaluator(Runner):
             if not len(rows := breaks.take_from(cascade, rows, 0)):
                 break
             with accounted("tight", problem, found):
-                breaks.points[rows] = shortened(problem[rows], breaks.points[rows], halvings=8)
+                breaks.points[rows] = bisect(problem[rows], breaks.points[rows], halvings=8)
         if problem.threat.mask is None:
             found.record("unbounded", problem.rows, breaks.budget.isinf())
 
@@ -221,12 +223,12 @@ class Evaluator(Runner):
             if len(rows := attacked[wanted]) and (eps is None or eps >= grid.level * (1 - 1e-6)):
                 problem = chunk.within(replace(grid, eps=eps))[rows]
                 best = on_the_grid(problem, points[rows], self.has_gradients)
-                holds[rows] = held = problem.confirms(best.point)
+                holds[rows] = held = problem.confirms(best.points)
                 if eps is not None:  # Without a budget, the curve's own examples are the ones kept.
-                    points[rows[held]] = best.point[held]
+                    points[rows[held]] = best.points[held]
         if not self.plan.budgets:
             return result, holds
-        return verify(chunk, attacked, points[attacked], result.success[attacked]), holds
+        return verify(chunk, attacked, points[attacked], result.success[attacked])[0], holds
 
 
 def on_the_grid(problem: Problem, examples: Tensor, gradients: bool) -> Closest:
@@ -235,9 +237,9 @@ def on_the_grid(problem: Problem, examples: Tensor, gradients: bool) -> Closest:
     best = Closest.at(problem, points, problem.recall(points))
     if problem.threat.eps is None:
         return best
-    if len(left := where(best.lead >= 0)):
+    if len(left := where(best.score >= 0)):
         live = problem[left]
         best.offer(left, judged(live, full_step(live, live.x - examples[left])))
-    if gradients and len(left := where(best.lead >= 0)):
+    if gradients and len(left := where(best.score >= 0)):
         best.offer(left, climb(problem[left], examples[left], 12, smoothing=0.3))
     return best

@@ -8,13 +8,15 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from yoao.core.bypass import name_of
-from yoao.core.classifier import VOTES
+from yoao.core.classifier import Classifier
 from yoao.core.diagnostics import Diagnostics
 from yoao.core.errors import NoGradientError
 from yoao.core.front_end import FAITHFUL
-from yoao.core.goals import Goal
+from yoao.core.goals import NOT_FOOLED
+from yoao.core.network import VOTES
 from yoao.core.oracle import Oracle
 from yoao.core.problem import Problem
+from yoao.core.task import Request, Task
 
 # The share of the logits' spread by which a batch may move them. Dynamic quantisation stays under.
 MOST_COUPLING = 0.1
@@ -32,7 +34,7 @@ class Differentiating(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def examine_model(oracle: Oracle, x: Tensor) -> Diagnostics:
+def examine_model(oracle: Oracle, x: Tensor, task: Task) -> Diagnostics:
     """From a few inputs, on an oracle that allows for the model's quirks already."""
     found, classifier = Diagnostics(), oracle.classifier
     rows = torch.arange(len(x), device=x.device)
@@ -45,34 +47,39 @@ def examine_model(oracle: Oracle, x: Tensor) -> Diagnostics:
         tensors = (*model.parameters(), *model.buffers()) if isinstance(model, nn.Module) else ()
         return [(id(t), 0 if t.is_inference() else t._version) for t in tensors]
 
+    def margin(output: Tensor, part: slice) -> Tensor:
+        return task.goal(output.detach(), Request(rows[part])).margin(output)
+
     before = state()
     with Differentiating() as differentiating:
-        oracle.draws(x[:2], rows[:2], 1)
+        oracle.draw(x[:2], rows[:2])
     record("active", differentiating.seen or state() != before)
     record("randomised", classifier.randomised)
     if not classifier.randomised:
         record("coupled", classifier.coupling > MOST_COUPLING)
+    assert isinstance(classifier, Classifier)
     record("probabilities", classifier.gives_probabilities or classifier.head is not None)
     try:
-        margins = oracle.differentiate(x, rows, lambda z, _: Goal(z.argmax(1)).margin(z), draws=1)
-        record("no gradient", not margins[1].any())
+        gradient = oracle.differentiate(x, rows, margin, draws=1)[1]
+        record("no gradient", not gradient.any())
     except NoGradientError:
         record("no gradient", True)
-    if oracle.stand_in:
-        record("inexact", oracle.stand_in.agreement < FAITHFUL)
+    if oracle.source.stand_in:
+        record("inexact", oracle.source.stand_in.agreement < FAITHFUL)
     return found
 
 
 def examine_gradients(problem: Problem, diagnostics: Diagnostics) -> None:
     """Once the search is over."""
     cost = problem.oracle.cost
-    missing = cost.bad_gradient[problem.rows] | problem.oracle.bypass
+    missing = cost.bad_gradient[problem.rows] | problem.oracle.source.bypass
     diagnostics.record("bypassed", problem.rows, missing)
 
 
 def examine_draws(chunk: Problem, points: Tensor, diagnostics: Diagnostics) -> None:
     """How many of the best points a randomised model gets right, draw by draw."""
     draws = chunk.oracle.draws(points.nan_to_num(0, 0, 0), chunk.rows, VOTES)
-    right = (draws.argmax(2) == chunk.goal.labels) & chunk.clean.isfinite().all(1)
+    right = torch.stack([chunk.goal.status(z) == NOT_FOOLED for z in draws])
+    right &= chunk.goal.valid(chunk.clean)
     for draw, count in enumerate(right.sum(1).tolist()):
         diagnostics.add(f"right in draw/{draw}", count)

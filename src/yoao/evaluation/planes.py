@@ -1,4 +1,4 @@
-"""Linear pieces of the model that no input lies on, and that no gradient near one shows.
+"""The attacks that need classes: the steep ones, and their pieces that no input lies on.
 
 A class can be low at an input, and yet have a steep piece that begins within the budget. Tangent
 planes at distant random points find such pieces, and each plane is then held against every input.
@@ -10,16 +10,48 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from yoao.core.goals import logit
+from yoao.attacks.margin_pgd import noise
+from yoao.core.goals import column
 from yoao.core.norms import TINY, dot
 from yoao.core.outputs import spread
 from yoao.core.problem import Problem
-from yoao.evaluation.black_box import DUAL_ORDER
-from yoao.evaluation.search import noise
+from yoao.tasks.classification import ClassGoal
 
 # At √entries budgets, noise moves a plane as far as the worst change within the budget does.
 DISTANCE = 2
 TOLERANCE = 0.01  # of the spread of the logits
+DUAL_ORDER = {"linf": 1, "l2": 2, "l1": torch.inf}
+SLOPE_ROWS = 8
+# Probes for the classes' slopes: so many for each class, up to a limit.
+PROBES_A_CLASS, MOST_PROBES = 8, 256
+
+
+def labels_of(problem: Problem) -> Tensor:
+    assert isinstance(problem.goal, ClassGoal)
+    return problem.goal.labels
+
+
+def class_slopes(problem: Problem) -> Tensor:
+    """For each row and rival, how fast the gap between them can fall, up to a common factor.
+
+    Each probe moves its own group of entries, so together they are a coarse Jacobian for all the
+    classes at once. It is taken over a few inputs, and serves all of them.
+    """
+    (count, entries), classes = problem.x.shape, problem.clean.shape[1]
+    probes = min(entries, PROBES_A_CLASS * classes, MOST_PROBES)
+    sample = problem[problem.all_rows()[:: -(-count // SLOPE_ROWS)]]
+    group, signs = torch.randperm(entries) % probes, (torch.rand(entries) - 0.5).sign()
+    base, changes = sample.oracle.outputs(sample.x, sample.rows), []
+    for numbers in torch.arange(probes).split(sample.oracle.batch_size):
+        rows, moves = (numbers % len(sample)).to(base.device), (group == numbers[:, None]) * signs
+        threat, moves = sample.threat[rows], moves.to(base)
+        points = threat.project(threat.x + threat.radius * moves / threat.norm.size(moves)[:, None])
+        change = sample.oracle.outputs(points, sample.rows[rows]) - base[rows]
+        changes.append(change / threat.distance(points)[:, None])
+    jacobian = torch.cat(changes).nan_to_num(0, 0, 0).T
+    labels, places = labels_of(problem).unique(return_inverse=True)
+    slopes = torch.cdist(jacobian[labels], jacobian, DUAL_ORDER[problem.threat.norm.name])[places]
+    return slopes + 1e-3 * slopes.mean() + TINY
 
 
 @dataclass(frozen=True)
@@ -33,7 +65,7 @@ class Planes:
     @classmethod
     def at(cls, problem: Problem, points: Tensor, classes: Tensor, reference: Tensor) -> "Planes":
         def gap(z: Tensor, part: slice) -> Tensor:
-            return logit(z, classes[part]) - z[:, reference]
+            return column(z, classes[part]) - z[:, reference]
 
         logits, w = problem.oracle.differentiate(points, problem.rows, gap)
         return cls(classes, w, gap(logits, slice(None)) - dot(w, points))
@@ -54,7 +86,7 @@ class Planes:
 
     def leads_of(self, own: "Planes", problem: Problem) -> Tensor:
         """The lead that each row's `own` plane keeps over each of these: (rows, planes)."""
-        threat, labels = problem.threat, problem.goal.labels[:, None]
+        threat, labels = problem.threat, labels_of(problem)[:, None]
         gaps = (dot(own.w, problem.x) + own.b)[:, None] - (problem.x @ self.w.T + self.b)
         slopes = torch.cdist(threat.masked(own.w), self.w, DUAL_ORDER[threat.norm.name])
         at_first = problem.clean.gather(1, labels) - problem.clean[:, self.classes]

@@ -14,20 +14,23 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from yoao.attacks.ascent import ascend, steepest
-from yoao.attacks.build import check_classes, check_range
+from yoao.attacks.ascent import Step, ascend, steepest
+from yoao.attacks.build import check_range
 from yoao.attacks.pgd import ffgsm, random_start
 from yoao.attacks.pgd import pgd as pgd_attack
 from yoao.attacks.yoao import yoao as paper_step
 from yoao.core.auxiliary import logits_of_each_head
-from yoao.core.classifier import Classifier, Model
+from yoao.core.classifier import Classifier
 from yoao.core.errors import InputError
-from yoao.core.goals import Goal
+from yoao.core.goals import NOT_FOOLED, Goal
+from yoao.core.network import Model, Network
 from yoao.core.norms import NORMS, dot
-from yoao.core.oracle import Oracle
+from yoao.core.oracle import Oracle, Passes
 from yoao.core.problem import Problem
 from yoao.core.samples import Samples, working_dtype
 from yoao.core.threat import Threat
+from yoao.tasks.classification import ClassGoal, check_classes
+from yoao.tasks.own_loss import HigherLoss, OwnLoss
 
 Bounds = tuple[float, float] | None
 ONCE_STEP_SIZES = 0.7, 2.0  # in budgets; the second reaches a corner from any start
@@ -55,11 +58,11 @@ def once(
         oracle, goal, threat = problem.oracle, problem.goal, problem.threat
         start = threat.project(random_start(problem))
         _, gradient = oracle.differentiate(
-            start, problem.rows, lambda z, part: goal[part].cross_entropy(z), smoothing(threat)
+            start, problem.rows, lambda z, part: goal[part].loss(z), smoothing(threat)
         )
-        step = steepest(problem, eps)(problem.rows, gradient)
+        step = steepest(eps)(Step(0, problem.rows, problem, start), gradient)
         trials = torch.stack([threat.project(start + size * step) for size in ONCE_STEP_SIZES])
-        harm = torch.stack([goal.cross_entropy(oracle.logits(u, problem.rows)) for u in trials])
+        harm = torch.stack([goal.loss(oracle.outputs(u, problem.rows)) for u in trials])
         examples = trials[harm.argmax(0), problem.rows]
     return cross_entropy(model, examples.view_as(images), labels)
 
@@ -71,7 +74,7 @@ def yoao(
     """The paper's step, as its text has it, cut to the budget. A wrong input stays as it is."""
     with attacking(model, images, labels, eps, norm, bounds) as problem:
         free = problem.within(replace(problem.threat, norm=NORMS["l2"], eps=None)).with_clean_pass()
-        right = free.clean.argmax(1) == problem.goal.labels
+        right = free.goal.status(free.clean) == NOT_FOOLED
         examples = problem.threat.project(paper_step(free)).where(right[:, None], problem.x)
     return cross_entropy(model, examples.view_as(images), labels)
 
@@ -93,7 +96,7 @@ def n_fgsm(
     """De Jorge et al. 2022: noise of 2ε, then a step of ε, with no projection onto the budget."""
     with attacking(model, images, labels, 2 * eps, norm, bounds) as problem:
         free = problem.within(replace(problem.threat, eps=None))
-        examples = ascend(free, steepest(free, eps), 1, random_start(problem))
+        examples = ascend(free, steepest(eps), 1, random_start(problem))
     return cross_entropy(model, examples.view_as(images), labels)
 
 
@@ -114,17 +117,16 @@ def trades(
 ) -> Tensor:  # fmt: skip
     """Zhang et al. 2019: ℓ(x) + β·KL(P(x) ‖ P(u)), at the u that makes the divergence largest."""
     with attacking(model, images, labels, eps, norm, bounds) as problem:
-        clean, move = (
-            problem.oracle.logits(problem.x, problem.rows),
-            steepest(problem, 2.5 * eps / steps),
-        )
-        # The divergence has no gradient at x itself.
-        u = problem.x + 0.001 * problem.threat.span * problem.normal(problem.x.shape[1])
-        for _ in range(steps):
-            _, gradient = problem.oracle.differentiate(
-                u, problem.rows, lambda z, part: divergence(clean[part], z)
+        clean = problem.oracle.outputs(problem.x, problem.rows)
+
+        def gradient(step: Step) -> Passes:
+            return problem.oracle.differentiate(
+                step.u, problem.rows, lambda z, part: divergence(clean[part], z)
             )
-            u = problem.threat.project(u + move(problem.rows, gradient))
+
+        # The divergence has no gradient at x itself.
+        start = problem.x + 0.001 * problem.threat.span * problem.normal(problem.x.shape[1])
+        u = ascend(problem, steepest(2.5 * eps / steps), steps, start, gradient=gradient)
     logits, loss, auxiliary = training_pass(model, images, labels)
     attacked, _, _ = training_pass(model, u.view_as(images), labels)
     return (loss + auxiliary).mean() + beta * divergence(logits, attacked).mean()
@@ -140,15 +142,16 @@ def llr(
     Unlike there, δ is found by PGD's steps, not Adam's.
     """
     with attacking(model, images, labels, eps, norm, bounds) as problem:
-        x, move, labels = problem.x, steepest(problem, 2.5 * eps / steps), problem.goal.labels
-        (clean, g), u = problem.gradient(x), problem.threat.project(random_start(problem))
-        for _ in range(steps):
-            logits, gradient = problem.gradient(u)
-            rise = F.cross_entropy(logits, labels, reduction="none")
-            error = rise - F.cross_entropy(clean, labels, reduction="none") - dot(u - x, g)
-            u = problem.threat.project(
-                u + move(problem.rows, error.sign()[:, None] * (gradient - g))
-            )
+        x, (clean, g) = problem.x, problem.gradient(problem.x)
+
+        def of_error(step: Step) -> Passes:
+            logits, slope = problem.gradient(step.u)
+            rise = F.cross_entropy(logits, classes, reduction="none")
+            error = rise - F.cross_entropy(clean, classes, reduction="none") - dot(step.u - x, g)
+            return logits, error.sign()[:, None] * (slope - g)
+
+        classes, move = classes_of(images, labels), steepest(2.5 * eps / steps)
+        u = ascend(problem, move, steps, random_start(problem), gradient=of_error)
     loss, auxiliary, gradient = losses_and_gradient(model, images, labels)
     linear = dot(u - x, gradient)
     rise = training_pass(model, u.view_as(images), labels)[1] - loss
@@ -179,8 +182,8 @@ def smoothing(threat: Threat) -> float:
     return width if width > 0.1 else 0.0
 
 
-def as_classifier(model: Model, images: Tensor) -> Classifier:
-    return model if isinstance(model, Classifier) else Classifier(model, None, images.device)
+def as_classifier(model: Model, images: Tensor) -> Any:
+    return model if isinstance(model, Network) else Classifier(model, None, images.device)
 
 
 def classes_of(images: Tensor, labels: Any) -> Tensor:
@@ -200,6 +203,9 @@ def training_pass(model: Model, images: Tensor, labels: Tensor) -> tuple[Tensor,
 
 
 def cross_entropy(model: Model, images: Tensor, labels: Tensor) -> Tensor:
+    """Or a model's own loss, if that is its output."""
+    if isinstance(model, OwnLoss):
+        return model(images).mean()
     _, loss, auxiliary = training_pass(model, images, labels)
     return (loss + auxiliary).mean()
 
@@ -240,7 +246,8 @@ def attacking(
         check_range(threat := Threat(x, NORMS[norm], eps, bounds))
         oracle = Oracle(classifier, images.shape[1:], len(x))
         try:
-            yield Problem.without_clean_pass(oracle, Goal(classes), threat)
+            goal = HigherLoss() if isinstance(model, OwnLoss) else ClassGoal(classes)
+            yield Problem.without_clean_pass(oracle, goal, threat)
         except (IndexError, RuntimeError):
             # Asking first would cost a pass in every step.
             check_classes("label", classes, classifier(images[:2].to(x.dtype)).shape[1])

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from yoao.core.classifier import Model
 from yoao.core.errors import InputError, brief
+from yoao.core.network import Model
 from yoao.core.seeds import own_random_numbers
 from yoao.models.exported import Exported, from_export
 from yoao.models.timm_hub import from_timm

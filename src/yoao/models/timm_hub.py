@@ -3,8 +3,8 @@
 from typing import Any
 
 from yoao.core.errors import InputError
+from yoao.core.other_tasks import FEATURES
 from yoao.core.preprocessing import Preprocessing
-from yoao.core.tasks import FEATURES
 from yoao.models.hubs import fetching, reach_hub
 from yoao.models.pretrained import Pretrained
 from yoao.models.weights import Weights

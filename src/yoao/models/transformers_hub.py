@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from yoao.core.errors import InputError
-from yoao.core.tasks import FEATURES
+from yoao.core.other_tasks import FEATURES
 from yoao.models.detectors import HuggingFaceDetector
 from yoao.models.hubs import fetching, imagenet_ids, reach_hub
 from yoao.models.pretrained import Pretrained

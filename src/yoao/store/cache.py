@@ -37,10 +37,10 @@ def open_cache(
             "The cache cannot tell when a function's weights change; pass a torch.nn.Module."
         )
     noise, row = fixed_input(x.shape[1], head.bounds).to(x), x.new_zeros(1).long()
-    source, answer = source_around(model, lambda: oracle.logits(noise, row).tolist())
-    if classifier.randomised or oracle.substitute:
+    source, answer = source_around(model, lambda: oracle.outputs(noise, row).tolist())
+    if classifier.randomised or oracle.source.substitute:
         return None
-    half = bool(oracle.view and oracle.view.half)
+    half = bool(oracle.source.view and oracle.source.view.half)
     key = fingerprint(model, answer, classifier.normalize, oracle.shape, x.dtype, half)
     cache = GradientCache(folder, most_bytes, key)
     libraries = {type(module).__module__.partition(".")[0] for module in source.modules}

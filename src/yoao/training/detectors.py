@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 
+from yoao.attacks.detection import DetectionRunner, detection_settings
 from yoao.core.errors import InputError
 from yoao.core.objects import Objects
 from yoao.core.rows import where
@@ -19,10 +20,10 @@ from yoao.core.seeds import own_random_numbers
 from yoao.data.coco import Annotations
 from yoao.data.imageset import ImageSet
 from yoao.data.indexed import Indexed
-from yoao.detection.aim import Aim
-from yoao.detection.precision import figures_of, require_extra
-from yoao.detection.runner import DetectionRunner, detection_settings
 from yoao.models.detectors import HuggingFaceDetector, TorchvisionDetector
+from yoao.tasks.detection.precision import figures_of, require_extra
+from yoao.tasks.detection.task import DetectionTask
+from yoao.tasks.own_loss import OwnLoss
 from yoao.training.config import TrainingConfig
 from yoao.training.trainer import Trainer
 
@@ -30,10 +31,10 @@ RECIPES = "once", "standard", "fgsm-rs", "n-fgsm", "pgd"  # The others read a cl
 STEPS_WATCHED, STEPS_JUDGED = 5, 20  # of the attack after each epoch, and at the end
 
 
-class Likelihood(nn.Module):
-    """A detector's loss L as a classifier's: class 0, "as annotated", has the probability e^−L.
+class BatchLoss(nn.Module):
+    """A detector's loss L on a batch of images that are padded to one size.
 
-    The images come padded to one size. L is the batch's, so it is the same in every row.
+    L is the batch's, so it is the same in every row.
     """
 
     def __init__(self, detector: nn.Module) -> None:
@@ -53,8 +54,7 @@ class Likelihood(nn.Module):
                 "Given targets, the detector must return a dictionary of losses, as "
                 "docs/detectors.md describes."
             )
-        loss = torch.stack(list(losses.values())).sum().float().clamp(min=1e-6)
-        return torch.stack([-loss, (-(-loss).expm1()).log()]).expand(len(images), 2)
+        return torch.stack(list(losses.values())).sum().float().expand(len(images))
 
     @contextmanager
     def _giving_losses(self, device: torch.device) -> Iterator[None]:
@@ -74,7 +74,7 @@ class Likelihood(nn.Module):
 
 
 class DetectorTrainer(Trainer):
-    figures = "map_clean", "map_attacked"
+    figures, reader = ("map_clean", "map_attacked"), OwnLoss
 
     def __init__(
         self, detector: Any, scenes: ImageSet, annotations: Annotations | None,
@@ -90,14 +90,14 @@ class DetectorTrainer(Trainer):
         if config.threat.normalize or config.threat.bounds != (0, 1):
             raise InputError("A detector takes pixels in [0, 1]; leave bounds and normalize out.")
         self.scenes, self.annotations = scenes, annotations
-        self.likelihood = Likelihood(detector) if isinstance(detector, nn.Module) else detector
+        self.batch_loss = BatchLoss(detector) if isinstance(detector, nn.Module) else detector
         data = Indexed(len(scenes), self._padded)
-        super().__init__(self.likelihood, data, replace(config, augment="none"), rank, size)
+        super().__init__(self.batch_loss, data, replace(config, augment="none"), rank, size)
         self.half = False  # bfloat16 would move a box's edge by several pixels.
 
     @property
     def subject(self) -> nn.Module:
-        return self.likelihood.detector
+        return self.batch_loss.detector
 
     @property
     def network(self) -> nn.Module:
@@ -115,7 +115,7 @@ class DetectorTrainer(Trainer):
         threat = self.config.threat
         levels = scenes.levels if self.config.eps >= 1 / (scenes.levels - 1) else None
         settings = detection_settings(
-            Aim.goal,
+            DetectionTask.name,
             None,
             threat.norm.name,
             self.config.eps,
@@ -124,16 +124,18 @@ class DetectorTrainer(Trainer):
             levels=levels,
             seed=threat.seed,
         )
-        return DetectionRunner(self.likelihood.detector, scenes, annotations, settings, Aim())
+        return DetectionRunner(
+            self.batch_loss.detector, scenes, annotations, settings, DetectionTask()
+        )
 
     def measure(self, attack: bool) -> tuple[float, float]:
         """The held-out mAP, clean and attacked."""
         runner = self.attack(*self.held_out_scenes, STEPS_WATCHED if attack else 1)
         details: list[Any] = []
         runner.run(lambda outcome: details.append(outcome.details))
-        self.known_classes = runner.scene.classes
+        self.known_classes = runner.classifier.classes
         self.annotations = self.annotations.labelled_for(*self.known_classes)
-        self.classes, done = 2, figures_of(details, (), runner.annotations, 0.5)
+        self.classes, done = 1, figures_of(details, (), runner.annotations, 0.5)
         return done["map_clean"] or 0.0, done["map_attacked"] or 0.0
 
     def is_trained(self, clean: float) -> bool:
@@ -152,8 +154,8 @@ class DetectorTrainer(Trainer):
         samples = super()._read(rows)
         assert samples.labels is not None
         readable = samples.labels.tolist()
-        self.likelihood.sizes = [self._shapes[row] for row in readable]
-        self.likelihood.targets = [self._target(row) for row in readable]
+        self.batch_loss.sizes = [self._shapes[row] for row in readable]
+        self.batch_loss.targets = [self._target(row) for row in readable]
         return Samples(samples.inputs, torch.zeros_like(samples.labels))
 
     def _target(self, row: int) -> dict[str, Tensor]:

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from yoao.attacks.build import check_classes, check_range
-from yoao.core.classifier import Classifier, set_mode
+from yoao.attacks.build import check_range
+from yoao.attacks.margin_pgd import climb, noise
+from yoao.core.classifier import Classifier
 from yoao.core.errors import InputError
-from yoao.core.goals import Goal
 from yoao.core.heap import reusing_freed_memory
+from yoao.core.network import Network, set_mode
 from yoao.core.oracle import Oracle
 from yoao.core.problem import Problem
 from yoao.core.samples import Samples, working_dtype
@@ -23,9 +24,9 @@ from yoao.core.seeds import derived_seed, own_random_numbers, reseed
 from yoao.core.threat import Threat
 from yoao.core.tuning import has_fast_bfloat16
 from yoao.data.indexed import Indexed, random_split
-from yoao.evaluation.search import climb, noise
 from yoao.losses import RECIPES
 from yoao.models.weights import with_weights
+from yoao.tasks.classification import ClassGoal, check_classes
 from yoao.training import augment
 from yoao.training.config import TrainingConfig
 from yoao.training.loop import Loop, Schedule, memory_order
@@ -50,7 +51,7 @@ class Record:
 class RecipeLoss(nn.Module):
     """A module, so that DistributedDataParallel can wrap all of a step's passes."""
 
-    def __init__(self, classifier: Classifier, config: TrainingConfig) -> None:
+    def __init__(self, classifier: Network, config: TrainingConfig) -> None:
         super().__init__()
         self.model, self.classifier, self.config = classifier.model, classifier, config
 
@@ -66,6 +67,7 @@ class Trainer:
     """Among `size` processes, the one with `rank` 0 keeps the record and the best weights."""
 
     figures = "clean_accuracy", "robust_accuracy"  # the names of what `measure` gives
+    reader: type[Network] = Classifier
 
     def __init__(
         self, model: Any, data: Indexed, config: TrainingConfig, rank: int = 0, size: int = 1
@@ -75,7 +77,7 @@ class Trainer:
                 "Training needs a torch.nn.Module with weights that require gradients."
             )
         self.model, self.data, self.config, self.rank, self.size = model, data, config, rank, size
-        self.classifier = Classifier(model, config.threat.normalize, torch.device("cpu"))
+        self.classifier = self.reader(model, config.threat.normalize, torch.device("cpu"))
         self.device, seed = self.classifier.device, int(config.threat.seed)
         held = config.held_out or min(1000, max(data.count // 10, 1))
         if min(data.count - held, config.batch_size) < 2 * size:
@@ -177,18 +179,18 @@ class Trainer:
                 oracle = Oracle(self.classifier, samples.inputs.shape[1:], len(x))
                 threat = Threat(x, settings.norm, self.config.eps, settings.bounds)
                 problem = Problem.without_clean_pass(
-                    oracle, Goal(samples.labels), threat
+                    oracle, ClassGoal(samples.labels), threat
                 ).with_clean_pass()
                 self.classes = problem.clean.shape[1]
                 check_classes("label", samples.labels, self.classes)
-                problem = problem[problem.all_rows()[problem.clean.argmax(1) == samples.labels]]
+                problem = problem[problem.attackable()]
                 right += len(problem)
                 for smoothing in (1.0, 0.0) * (attack and self.config.eps > 0):
                     if len(problem):
                         best = climb(
                             problem, problem.x + noise(problem) / 2, 10, smoothing=smoothing
                         )
-                        problem = problem[problem.all_rows()[best.lead >= 0]]
+                        problem = problem[problem.all_rows()[best.score >= 0]]
                 robust += len(problem)
         return right / len(self.held_out), robust / len(self.held_out)
 

@@ -8,23 +8,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from yoao.attacks.build import build_problem, check_classes, make_threat
+from yoao.attacks.build import build_problem, make_threat
 from yoao.attacks.config import AttackConfig, check_whole
 from yoao.attacks.method import Method, free
-from yoao.attacks.runner import attackable
-from yoao.core.classifier import Classifier, Model
+from yoao.core.classifier import Classifier
 from yoao.core.errors import InputError
-from yoao.core.goals import Goal
+from yoao.core.fitting import fitted
 from yoao.core.heap import reusing_freed_memory
+from yoao.core.network import Model
 from yoao.core.norms import TINY, Linf, unit
 from yoao.core.oracle import Cost, Oracle
 from yoao.core.outputs import spread
-from yoao.core.problem import Problem
+from yoao.core.problem import Problem, Verdicts
 from yoao.core.rows import where
 from yoao.core.samples import working_dtype
 from yoao.core.seeds import derived_seed, reseed
+from yoao.core.task import Request
 from yoao.core.threat import Threat
 from yoao.data.indexed import Indexed, random_split
+from yoao.tasks.classification import ClassGoal, Classification
 from yoao.training import augment
 from yoao.training.loop import Batches
 
@@ -115,7 +117,8 @@ class Fitter:
         with self.classifier.borrowed(settings.seed), reusing_freed_memory():
             self.oracle.cost = Cost.zero(len(x), x.device)
             count = self.steps * self.batches.size
-            self.oracle.prepare(x.nan_to_num(0, 0, 0), count, 1, settings.precision == "auto")
+            half, fit_batch = settings.precision == "auto", settings.batch_size is None
+            self.oracle = fitted(self.oracle, x.nan_to_num(0, 0, 0), count, 1, half, fit_batch)
             while self.done < self.steps:
                 reseed(derived_seed(self.batches.seed, self.done), x.device)
                 if len(problem := self._batch()):
@@ -162,7 +165,7 @@ class Fitter:
         scale = spread(problem.clean).mean().clamp(min=TINY) / USUAL_SPREAD
 
         def loss(logits: Tensor, part: slice) -> Tensor:
-            return -problem.goal[part].cross_entropy(logits / scale).clamp(max=CAP)
+            return -problem.goal[part].loss(logits / scale).clamp(max=CAP)
 
         x = augment.augmented(problem.x.view(-1, *shape), augment.choose("auto", shape))
         points = problem.threat.project(x.flatten(1) + self.v)
@@ -175,19 +178,16 @@ class Fitter:
 
     def _construction(self, problem: Problem) -> Tensor:
         """Moosavi-Dezfooli et al. 2017: where x + v is not yet fooled, add the least r that is."""
-        v, goal, u = self.v, problem.goal, problem.threat.project(problem.x + self.v)
-        if self.oracle.logits(u, problem.rows).argmax(1) != goal.labels and goal.targets is None:
+        v, u = self.v, problem.threat.project(problem.x + self.v)
+        if problem.confirms(u):
             return v
         inner = AttackConfig.resolve(self.config.method, "l2", None, 10, {})
-        around = Threat(u, inner.norm, None, problem.threat.bounds)
-        here = build_problem(
-            self.oracle,
-            around,
-            None if goal.targets is not None else goal.labels,
-            goal.targets,
-            inner,
+        around, first = (
+            Threat(u, inner.norm, None, problem.threat.bounds),
+            inner.method.first_gradient,
         )
-        if not len(attackable(here)):
+        here = build_problem(self.oracle, around, Classification(), self._request(1), first)
+        if not len(here.attackable()):
             return v
         points = around.project(inner.method.run(here, **inner.options))
         return v + (points - u)[0] if here.confirms(points) else v
@@ -195,16 +195,19 @@ class Fitter:
     def _batch(self) -> Problem:
         rows = [self.rows[place] for place in self.batches[self.done]]
         threat = replace(self._threat(self.data.read(rows).inputs), eps=None, levels=None)
-        problem = Problem.without_clean_pass(self.oracle, Goal(threat.x[:, 0].long()), threat)
+        problem = Problem.without_clean_pass(self.oracle, ClassGoal(threat.x[:, 0].long()), threat)
         if not all(row in self._clean for row in rows):
-            self._clean |= zip(rows, self.oracle.logits(threat.x, problem.rows), strict=True)
+            self._clean |= zip(rows, self.oracle.outputs(threat.x, problem.rows), strict=True)
         clean = torch.stack([self._clean[row] for row in rows])
-        labels, targets = clean.argmax(1), None
-        if self.settings.targets is not None:
-            targets = torch.full_like(labels, int(torch.as_tensor(self.settings.targets)))
-            check_classes("target", targets, clean.shape[1])
-        problem = replace(problem, goal=Goal(labels, targets), clean=clean)
+        goal = Classification().goal(clean, self._request(len(rows)))
+        problem = replace(problem, goal=goal, clean=clean, verdicts=Verdicts.none(threat.x, clean))
         return problem[where(clean.isfinite().all(1) & threat.x.sum(1).isfinite())]
+
+    def _request(self, count: int) -> Request:
+        rows, target = torch.arange(count, device=self.v.device), self.settings.targets
+        return Request(
+            rows, None, None if target is None else 0 * rows + int(torch.as_tensor(target))
+        )
 
     def _threat(self, inputs: Tensor) -> Threat:
         x = inputs.to(self.classifier.device, working_dtype(inputs))

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from yoao.core import intervals
-from yoao.core.classifier import Classifier, Model
+from yoao.core.classifier import Classifier
 from yoao.core.errors import AttackWarning
+from yoao.core.network import Model
 from yoao.core.result import Result
 from yoao.runs.api import attack
 

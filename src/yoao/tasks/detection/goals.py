@@ -24,17 +24,26 @@ SURE = 20.0  # log-odds beyond any that matter
 
 
 @dataclass(frozen=True)
-class Sight:
+class DetectorOutput:
     """A detector's answer for one image."""
 
     found: Objects  # after suppression, with whatever low scores the detector keeps
     boxes: Tensor  # of the candidates: (n, 4)
     log_odds: Tensor  # of each candidate's score for each class: (n, classes)
     complete: bool = True  # False if the candidates are only the detections, each with its class
+    anchor: Tensor | None = None  # a number that depends on the image, if it needs a gradient
+
+    def detach(self) -> "DetectorOutput":
+        found = Objects(*(values.detach() for values in vars(self.found).values()))
+        return DetectorOutput(found, self.boxes.detach(), self.log_odds.detach(), self.complete)
+
+    @property
+    def valid(self) -> Tensor:
+        return self.found.scores.isfinite().all() & ~self.log_odds.isnan().any()
 
 
 @dataclass(frozen=True)
-class SceneGoal:
+class ImageGoal:
     """A goal in one image, whose clean detections are either `chosen` or `spared`."""
 
     name: GoalName
@@ -83,16 +92,16 @@ class SceneGoal:
         there = overlap > NEAR if self.name == "vanish" else same & (overlap > MATCH)
         return (there & ~self._is_spared(boxes, labels)).flatten(1).any(1)
 
-    def margin(self, sight: Sight) -> Tensor:
+    def margin(self, output: DetectorOutput) -> Tensor:
         """In log-odds; negative only if the final detections meet the goal.
 
         Its gradient is the candidates', weighted by how far each is from what the goal asks.
         """
-        found, (boxes, log_odds) = sight.found, self._followed(sight)
+        found, (boxes, log_odds) = output.found, self._followed(output)
         scores = found.scores.detach().logit().clamp(-SURE, SURE)[:, None]
         final = self._worst(found.boxes.detach(), found.labels[:, None], scores)
         classes = torch.arange(log_odds.shape[1], device=boxes.device)[None]
-        # Detections drop out of sight at a low score, and candidates show a search what follows.
+        # Detections drop out at a low score, and candidates show a search what follows.
         raw = self._worst(boxes.detach(), classes, log_odds.detach())
         value = raw if (raw < 0) == (final < 0) and final.abs() > SURE / 2 else final
         pull = self._pull(boxes, classes, log_odds) if len(boxes) else log_odds.sum()
@@ -117,8 +126,8 @@ class SceneGoal:
         weights = F.softplus(terms.detach().clamp(min=-60)) * (terms.detach().abs() < 1e3)
         return (terms * weights / weights.sum().clamp(min=TINY)).sum()
 
-    def _followed(self, sight: Sight) -> tuple[Tensor, Tensor]:
-        boxes, log_odds = sight.boxes, sight.log_odds
+    def _followed(self, output: DetectorOutput) -> tuple[Tensor, Tensor]:
+        boxes, log_odds = output.boxes, output.log_odds
         if len(boxes) > 2 * CANDIDATES:
             places = self.chosen.boxes if self.place is None else self.place
             there = (overlaps(places, boxes.detach()) > NEAR).any(0)

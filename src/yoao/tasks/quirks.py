@@ -5,17 +5,19 @@ it is a row of class scores. The oracle is set up to allow for a model of which 
 """
 
 from collections.abc import Callable
-from functools import partial
 
 import torch
 from torch import Tensor
 
+from yoao.core.bypass import LAYERS
+from yoao.core.classifier import Classifier
 from yoao.core.errors import InputError, brief
-from yoao.core.heads import Taps, find_head
+from yoao.core.heads import Taps, Unsquash, find_head
 from yoao.core.oracle import Oracle
 from yoao.core.outputs import spread
 
 ROWS, ROWS_ALONE = 4, 2
+REPEATS = 3  # further passes, which catch a model that draws only now and then
 # Rounding that differs between batch sizes by up to so many guards just widens the guard.
 ROUNDING = 10
 SETTLING_PASSES = 8
@@ -31,21 +33,37 @@ HEAD_NOTE = (
 
 
 def allow_for_quirks(
-    oracle: Oracle, x: Tensor, labelled: bool, find_heads: bool, repeats: int = 0
+    oracle: Oracle, x: Tensor, labelled: bool, find_heads: bool, thorough: bool
 ) -> None:
-    """`repeats` are further passes, which catch a model that draws only now and then."""
     classifier, x = oracle.classifier, x[: min(ROWS, oracle.batch_size)]
+    assert isinstance(classifier, Classifier)
     rows = torch.arange(len(x), device=x.device)
+
+    def answer(x: Tensor) -> Tensor:
+        oracle.cost.charge(rows)
+        return classifier.answer(oracle.batch(x))
+
     with Taps((len(x),)) as taps:
-        first = oracle.draws(x, rows, 1)[0]
+        first = oracle.draw(x, rows)
     if not classifier.single_score and not classifier.head:
         if not labelled:
             refuse_other_tasks(first, taps)
-        if find_heads and (head := find_head(partial(oracle.answer, rows=rows), x, first, taps)):
-            classifier.head, classifier.notes[HEAD_NOTE] = head, None
-            first = oracle.draws(x, rows, 1)[0]
+        if find_heads:
+            hidden = not classifier.gives_probabilities and is_hidden(classifier.model, taps)
+            classifier.head = (
+                find_head(answer, x, first, taps) or (hidden and Unsquash.of(first)) or None
+            )
+        if classifier.head:
+            classifier.notes[HEAD_NOTE], first = None, oracle.draw(x, rows)
     if not classifier.randomised:
-        check_repeatable(oracle, x, first, repeats)
+        check_repeatable(oracle, x, first, REPEATS * thorough)
+
+
+def is_hidden(model: object, taps: Taps) -> bool:
+    """Whether some of the model's steps cannot be seen."""
+    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
+    shown = any(name in LAYERS for name, _ in taps.found)
+    return not shown or any(isinstance(module, torch.jit.ScriptModule) for module in modules)
 
 
 def check_repeatable(oracle: Oracle, x: Tensor, first: Tensor, repeats: int) -> None:
@@ -57,7 +75,7 @@ def check_repeatable(oracle: Oracle, x: Tensor, first: Tensor, repeats: int) -> 
 
     # One test for all three faults, since an ordinary model has none.
     try:
-        alone = torch.cat([oracle.logits(x[row, None], row[None]) for row in rows[:ROWS_ALONE]])
+        alone = torch.cat([oracle.outputs(x[row, None], row[None]) for row in rows[:ROWS_ALONE]])
     except (RuntimeError, ValueError) as error:
         raise InputError(
             f"The model fails on a single input ({brief(error)}); it must take any batch size, so "
@@ -65,12 +83,11 @@ def check_repeatable(oracle: Oracle, x: Tensor, first: Tensor, repeats: int) -> 
         ) from error
     if moved(alone) <= 0.5 and not repeats:
         return
-    if moved(oracle.draws(x, rows, repeats + 2)) > 0.5:
+    if moved(torch.stack(oracle.draws(x, rows, repeats + 2))) > 0.5:
         refuse_memory(oracle, x, rows)
         classifier.take_as_randomised()  # by a generator of its own
     elif moved(alone) > ROUNDING:
         classifier.coupling, classifier.notes[COUPLED_NOTE] = moved(alone, spread), None
-        oracle.pass_alone()
     elif moved(alone) > 0.5:
         classifier.rounding *= 2 * moved(alone)
 
@@ -81,7 +98,7 @@ def refuse_memory(oracle: Oracle, x: Tensor, rows: Tensor) -> None:
 
     def after(earlier: Tensor) -> Tensor:
         oracle.draws(earlier, rows, SETTLING_PASSES)
-        return oracle.draws(x, rows, SETTLING_PASSES)
+        return torch.stack(oracle.draws(x, rows, SETTLING_PASSES))
 
     answers = torch.stack([after(earlier) for earlier in (other, x, other, x)]).flatten(2)
     steps = answers.diff(dim=1)

@@ -21,9 +21,9 @@ SIGNIFICANT = 3  # standard errors, in a sign test on the inputs that change
 Change = Callable[[Tensor], Tensor]
 
 
-def better_normalization(chunk: Problem) -> str | None:
+def better_normalization(chunk: Problem, labels: Tensor) -> str | None:
     """A sentence that names the change under which the model gets clearly more inputs right."""
-    oracle, labels = chunk.oracle, chunk.goal.labels
+    oracle = chunk.oracle
     if len(oracle.shape) != 3 or oracle.shape[0] not in (1, 3) or chunk.threat.bounds != (0, 1):
         return None
     rows = where(chunk.clean.isfinite().all(1))[:SAMPLE]
@@ -33,7 +33,7 @@ def better_normalization(chunk: Problem) -> str | None:
 
     def right_under(change: Change, rows: Tensor) -> Tensor:
         x = change(chunk.x[rows].view(-1, *oracle.shape)).flatten(1)
-        return oracle.draws(x, chunk.rows[rows], 1)[0].argmax(1) == labels[rows]
+        return oracle.draw(x, chunk.rows[rows]).argmax(1) == labels[rows]
 
     found = []
     for remedy, change in changes(chunk):

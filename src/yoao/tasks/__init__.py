@@ -1,0 +1,1 @@
+"""What a model is for: how its output is read, and what counts as fooling it."""

@@ -1,0 +1,147 @@
+"""One class for each input."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from yoao.core.classifier import Classifier
+from yoao.core.errors import InputError
+from yoao.core.goals import ALREADY_WRONG, INVALID, Goal, column, soft_maximum
+from yoao.core.network import Model, Normalize
+from yoao.core.oracle import Oracle
+from yoao.core.outcome import Outcome
+from yoao.core.outputs import spread
+from yoao.core.problem import Problem
+from yoao.core.task import Request, Task
+from yoao.tasks.normalization import better_normalization
+from yoao.tasks.quirks import allow_for_quirks
+
+USUAL_ACCURACY = 0.7  # Under it, other normalisations are worth their passes in any job.
+SURE_LOG_ODDS = -35  # Beyond this, the gradient of the cross-entropy rounds to 0.
+
+
+def without(logits: Tensor, classes: Tensor) -> Tensor:
+    return logits.scatter(1, classes[:, None], -math.inf)
+
+
+@dataclass(frozen=True)
+class ClassGoal(Goal):
+    """Leave the class `labels`, or if `targets` is set, arrive at that class.
+
+    `confidence` is a floor on the new class's probability.
+    """
+
+    labels: Tensor
+    targets: Tensor | None = None
+    confidence: float | None = None
+
+    @property
+    def targeted(self) -> bool:
+        return self.targets is not None
+
+    def gaps(self, output: Tensor) -> Tensor:
+        """z_k − z_y for each class k, whatever the target. The label has no boundary."""
+        return without(output - self.own_score(output)[:, None], self.labels)
+
+    def own_score(self, output: Tensor) -> Tensor:
+        return column(output, self.labels)
+
+    def margin(self, output: Tensor, temperature: Tensor | None = None) -> Tensor:
+        own = self.labels if self.targets is None else self.targets
+        rivals = without(output, own)
+        margin = column(output, own) - soft_maximum(rivals, temperature)
+        margin = margin if self.targets is None else -margin
+        if self.confidence:
+            new = rivals.argmax(1) if self.targets is None else self.targets
+            log_odds = column(output, new) - without(output, new).logsumexp(1)
+            floor = math.log(self.confidence / (1 - self.confidence))
+            margin = torch.maximum(margin, floor - log_odds)
+        return self.guarded(margin)
+
+    def loss(self, output: Tensor) -> Tensor:
+        """The cross-entropy, or on very confident logits the log-odds, which point the same way."""
+        if self.targets is not None:
+            return -F.cross_entropy(output, self.targets, reduction="none")
+        log_odds = without(output, self.labels).logsumexp(1) - self.own_score(output)
+        cross_entropy = F.cross_entropy(output, self.labels, reduction="none")
+        return cross_entropy.where(log_odds > SURE_LOG_ODDS, log_odds)
+
+    def scale(self, clean: Tensor) -> Tensor:
+        return spread(clean)
+
+    def status(self, clean: Tensor) -> Tensor:
+        """An input that is in its target class already is invalid."""
+        wrong = clean.argmax(1) != self.labels
+        valid = self.valid(clean)
+        valid = valid if self.targets is None else valid & (wrong | (self.labels != self.targets))
+        return (ALREADY_WRONG * wrong).where(valid, INVALID)
+
+    def answers(self, clean: Tensor, final: Tensor) -> dict[str, Tensor]:
+        before, after = (z.argmax(1).where(self.valid(clean), -1) for z in (clean, final))
+        return {"label": self.labels, "clean_class": before, "predicted": after} | confidences(
+            clean, final
+        )
+
+    def cache_key(self) -> Tensor:
+        return self.labels
+
+
+@dataclass(frozen=True)
+class Classification(Task):
+    """Without labels, the model's own classes serve."""
+
+    def goal(self, clean: Tensor, request: Request) -> ClassGoal:
+        check_classes("label", request.labels, clean.shape[1])
+        check_classes("target", request.targets, clean.shape[1])
+        labels = clean.argmax(1) if request.labels is None else request.labels
+        return ClassGoal(labels, request.targets, request.confidence)
+
+    def network(
+        self, model: Model, normalize: Normalize | None, device: torch.device
+    ) -> Classifier:
+        return Classifier(model, normalize, device)
+
+    def examine(self, oracle: Oracle, x: Tensor, request: Request, thorough: bool) -> None:
+        # A floor on confidence is a demand on the model's own output.
+        allow_for_quirks(oracle, x, request.labels is not None, not request.confidence, thorough)
+
+    def complete(self, outcome: Outcome, chunk: Problem, final: Tensor, thorough: bool) -> Outcome:
+        samples, result, found = outcome.samples, outcome.result, outcome.diagnostics
+        classifier, offset = chunk.oracle.classifier, result.clean_class - result.label
+        assert isinstance(classifier, Classifier)
+        classifier.check_single_score(chunk.clean)
+        for key, by in ("right", 0), ("right with -1", -1), ("right with 1", 1):
+            found.add(key, int(((result.clean_class >= 0) & (offset == by)).sum()))
+        found.add("is target", at_target := found["right"] - len(chunk.attackable()))
+        found.add("not finite", -at_target)
+        found.add("labelled", 0 if samples.labels is None else len(samples))
+        found.classes = chunk.clean.shape[1]
+        if not samples.start and samples.labels is not None:
+            poor = found["right"] < len(samples) * (1 if thorough else USUAL_ACCURACY)
+            found.tell("normalization", better_normalization(chunk, result.label) if poor else None)
+        if not classifier.head:
+            return outcome
+        # The search read earlier scores, but a confidence is that of the model's own output.
+        with classifier.reading_its_own_output():
+            clean, final = (
+                chunk.oracle.outputs(x.nan_to_num(0, 0, 0).flatten(1).to(chunk.x), chunk.rows)
+                for x in (chunk.x, (outcome.saved or result).adversarial)
+            )
+        own = {name: v.to(result.label.device) for name, v in confidences(clean, final).items()}
+        saved = outcome.saved and replace(outcome.saved, **own)  # type: ignore[arg-type]
+        return replace(outcome, result=replace(result, **own), saved=saved)  # type: ignore[arg-type]
+
+
+def confidences(clean: Tensor, final: Tensor) -> dict[str, Tensor]:
+    return {"clean_confidence": clean.softmax(1).amax(1), "confidence": final.softmax(1).amax(1)}
+
+
+def check_classes(name: str, classes: Tensor | None, count: int) -> None:
+    if classes is not None and len(classes) and int(classes.max()) >= count:
+        raise InputError(
+            f"There is a {name} {int(classes.max())}, but the model has {count} classes; "
+            f"number them from 0 to {count - 1}."
+        )
