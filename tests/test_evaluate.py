@@ -145,6 +145,18 @@ def test_a_step_in_pillow_gets_the_figure_of_its_differentiable_twin(change, twi
     assert report.result.backwards.min() > 0
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("squash", [nn.Tanh(), nn.Sigmoid()])
+def test_a_scripted_model_cannot_hide_its_squash(squash):
+    model, x = toys.linear(), toys.images(100)
+    model[-1].weight.data *= 12
+    model[-1].bias.data = 12 * model[-1].bias.data + 2
+    scripted = torch.jit.trace(nn.Sequential(model, squash), x)
+    eps = between(toys.exact_distance(model, x, "l2"), 0.5)
+    report = yoao.evaluate(scripted, x, toys.classes(model, x), norm="l2", eps=eps)
+    assert report.robust_accuracy == 0.5 and triggered(report) == {"Squashed scores"}
+
+
 def test_the_schedule_does_not_depend_on_the_batch_size():
     model, x = toys.linear(), toys.images(600)
     small, large = (yoao.evaluate(model, x, eps=0.004, batch_size=n).result for n in (16, 4096))

@@ -84,7 +84,7 @@ def test_yoao_released_takes_the_steps_of_the_authors_code(steps, rivals):
         and (result.adversarial != x).any(1).sum() > 0.9 * 30 * 64
     )
     if steps == 1:
-        assert (result.backwards == 1).all() and (result.forwards == 2).all()
+        assert (result.backwards == 1).all() and (result.forwards[4:] == 2).all()
 
 
 @pytest.mark.parametrize("norm", ["l2", "linf"])

@@ -17,6 +17,7 @@ from yoao.core.problem import Problem
 from yoao.core.samples import Samples
 from yoao.data.coco import Annotations
 from yoao.data.imageset import ImageSet
+from yoao.tasks.detection.detector import Detector
 from yoao.tasks.detection.task import DetectionGoal, DetectionTask
 
 # One mask for all images, "objects" for the chosen objects' boxes, or each image's by its place.
@@ -36,6 +37,8 @@ def detection_settings(
 
 
 class DetectionRunner(Runner):
+    classifier: Detector
+
     def __init__(
         self, detector: Any, data: ImageSet, annotations: Annotations | None,
         settings: AttackConfig, aim: DetectionTask, mask: Mask = None,

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from yoao.attacks.config import AttackConfig
+from yoao.attacks.detection import detection_settings
 from yoao.cli import options as given
 from yoao.cli import values
 from yoao.cli.terminal import print_run, say
@@ -17,9 +18,6 @@ from yoao.core.errors import InputError
 from yoao.data.masks import read_mask
 from yoao.data.photos import TITLE, sample_photos
 from yoao.data.tables import Columns
-from yoao.detection.aim import Aim
-from yoao.detection.precision import require_extra
-from yoao.detection.runner import detection_settings
 from yoao.evaluation.config import EvaluationConfig
 from yoao.runs.attack import run_attack
 from yoao.runs.compare import comparison_settings, run_comparison
@@ -29,6 +27,8 @@ from yoao.runs.job import Files, Job, JobConfig, started
 from yoao.runs.reports import rebuild_reports
 from yoao.runs.train import SCHEDULE, run_training
 from yoao.runs.universal import budget_of, read_perturbation, run_universal
+from yoao.tasks.detection.precision import require_extra
+from yoao.tasks.detection.task import DetectionTask
 from yoao.training.config import TrainingConfig
 from yoao.training.universal import UniversalConfig
 
@@ -88,7 +88,7 @@ def detect(options: given.DetectOptions) -> None:
     classes = [name for part in options.classes or () for name in part.split(",")] or None
     with job_of("detect", options) as job:
         chosen = classes, options.targets, box, job.names, len(job.data)
-        aim = Aim.resolve(options.goal, options.threshold, *chosen)
+        aim = DetectionTask.resolve(options.goal, options.threshold, *chosen)
         run_detection(job, settings, aim, options.mask)
     show(job)
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from yoao.attacks.config import Levels
-from yoao.core.classifier import Normalize
 from yoao.core.errors import InputError
+from yoao.core.network import Normalize
 from yoao.runs.reading import paths_in
 
 

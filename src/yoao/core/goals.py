@@ -39,7 +39,7 @@ class Goal(ABC):
         return False
 
     def margin(self, output: Output, temperature: Tensor | None = None) -> Tensor:
-        """Negative where the goal is reached. A temperature spreads its gradient over boundaries."""
+        """Negative where the goal is reached. A temperature shares out its gradient."""
         return self.guarded(-soft_maximum(self.gaps(output), temperature))
 
     def guarded(self, margin: Tensor) -> Tensor:

@@ -145,6 +145,11 @@ class Network:
             2e-3 if self.device.type == "cuda" else 1e-4, torch.finfo(self._output_dtype).eps
         )
 
+    @property
+    def is_scripted(self) -> bool:
+        """While it is borrowed: whether some of its steps are TorchScript, and cannot be seen."""
+        return any(isinstance(module, torch.jit.ScriptModule) for module in self._modes)
+
     def take_as_randomised(self) -> None:
         self.randomised = True
         self.notes[

@@ -112,8 +112,6 @@ class Evaluator(Runner):
             result = self._verified(chunk, attacked, breaks, found)
         with accounted("8-bit files", chunk, found):
             saved, holds = self._as_files(chunk, attacked, breaks, result)
-        unchanged, result = saved is result, self.as_the_model_says(chunk, result)
-        saved = result if unchanged else self.as_the_model_says(chunk, saved)
 
         stages = [""] * len(chunk)
         budgets: list[float | None] = [None] * len(chunk)
@@ -135,7 +133,10 @@ class Evaluator(Runner):
         diagnostics = Diagnostics.joined([*[self.of_model] * (not samples.start), found, plain])
         as_png = holds.tolist() if holds is not None and self.plan.budgets else None
         saved = saved.to(samples.inputs.device)
-        return Outcome(samples, result, diagnostics, columns, saved, as_png, kind=EvaluationRecord)
+        outcome = Outcome(
+            samples, result, diagnostics, columns, saved, as_png, kind=EvaluationRecord
+        )
+        return self.task.complete(outcome, chunk, None, self.thorough)
 
     def _verified(
         self, chunk: Problem, attacked: Tensor, breaks: Breaks, found: Diagnostics

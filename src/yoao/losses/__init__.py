@@ -22,7 +22,7 @@ from yoao.attacks.yoao import yoao as paper_step
 from yoao.core.auxiliary import logits_of_each_head
 from yoao.core.classifier import Classifier
 from yoao.core.errors import InputError
-from yoao.core.goals import NOT_FOOLED, Goal
+from yoao.core.goals import NOT_FOOLED
 from yoao.core.network import Model, Network
 from yoao.core.norms import NORMS, dot
 from yoao.core.oracle import Oracle, Passes

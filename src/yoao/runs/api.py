@@ -12,15 +12,13 @@ from torch import Tensor, nn
 
 from yoao.attacks.config import AttackConfig, Levels
 from yoao.attacks.custom import AttackFunction
-from yoao.core.classifier import Model, Normalize
+from yoao.attacks.detection import detection_settings
 from yoao.core.diagnostics import Diagnostics
 from yoao.core.errors import AttackWarning, InputError
+from yoao.core.network import Model, Normalize
 from yoao.core.samples import as_tensor
+from yoao.core.task import Task
 from yoao.data.scenes import are_annotations
-from yoao.detection.aim import Aim, ClassName
-from yoao.detection.goals import GoalName
-from yoao.detection.precision import require_extra
-from yoao.detection.runner import detection_settings
 from yoao.evaluation.config import EvaluationConfig
 from yoao.evaluation.verdict import standing
 from yoao.models.detectors import is_detector
@@ -35,6 +33,9 @@ from yoao.runs.reports import rebuild_reports
 from yoao.runs.results import Comparison, Detection, Evaluation, Result, Training, Universal
 from yoao.runs.train import run_training
 from yoao.runs.universal import budget_of, run_universal
+from yoao.tasks.detection.goals import GoalName
+from yoao.tasks.detection.precision import require_extra
+from yoao.tasks.detection.task import ClassName, DetectionTask
 from yoao.training.config import TrainingConfig
 from yoao.training.universal import UniversalConfig
 
@@ -48,6 +49,7 @@ def attack(
     labels: Any = None,
     *,
     method: str | AttackFunction = "once",
+    task: Task | None = None,
     norm: str | None = None,
     eps: float | str | None = None,
     steps: int | None = None,
@@ -82,6 +84,7 @@ def attack(
         images: A batch of inputs within `bounds`, a Dataset, a DataLoader or `load_data`'s result.
         labels: One class per input. Without them, the model's own predictions serve.
         method: A name, or a function `(model, images, labels, **options) -> images`.
+        task: What the model is for, if not classification; see docs/architecture.md.
         norm: "l2", "linf", "l1" or "l0". The default is the method's own.
         eps: A cap on the distance, in the units of `bounds`.
         steps: The most iterations. The default is the method's own.
@@ -111,8 +114,10 @@ def attack(
     settings = AttackConfig.resolve(
         method, norm, eps, steps, options, targets=targets, confidence=confidence, levels=levels,
         bounds=bounds, normalize=normalize, mask=mask, precision=precision, batch_size=batch_size,
-        seed=seed, cache=cache, cache_gb=cache_gb, substitute=substitute,
+        seed=seed, cache=cache, cache_gb=cache_gb, substitute=substitute, task=task,
     )  # fmt: skip
+    if task and out:
+        raise InputError("A run folder cannot yet record a task of your own; leave `out` out.")
     with job_of("attack", settings, model, images, labels, out, overwrite, device, progress) as job:
         done = run_attack(job, settings)
     return delivered(done, images)
@@ -288,7 +293,9 @@ def detect(
     settings = detection_settings(goal, method, norm, eps, steps, options, levels=levels, seed=seed)
     running = out, overwrite, device, progress
     with job_of("detect", settings, model, images, annotations, *running, detects=True) as job:
-        aim = Aim.resolve(goal, threshold, classes, targets, box, job.names, len(job.data))
+        aim = DetectionTask.resolve(
+            goal, threshold, classes, targets, box, job.names, len(job.data)
+        )
         done = run_detection(job, settings, aim, mask)
     return delivered(done, images)
 

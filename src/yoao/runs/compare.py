@@ -18,7 +18,6 @@ from yoao.core import intervals
 from yoao.core.classifier import Classifier
 from yoao.core.errors import InputError
 from yoao.core.figures import budget_text
-from yoao.core.goals import Goal
 from yoao.core.outcome import only
 from yoao.core.samples import working_dtype
 from yoao.runs.chunks import ChunkRun, Done
@@ -27,6 +26,7 @@ from yoao.runs.manifest import identify, manifest_of
 from yoao.store.finished import Run
 from yoao.store.images import save_image
 from yoao.store.results import as_text
+from yoao.tasks.classification import ClassGoal
 
 RECHECK_BATCH = 32  # small enough for any model that could be attacked
 MOST_BUDGETS = 64  # as for an evaluation
@@ -227,11 +227,11 @@ def rechecked(
         targets = None if targets is None else targets.cpu()
         for name, judge in judges.items():
             # The floor on confidence is a demand on the attacked model alone.
-            goal = Goal(labels, targets, settings.confidence if name == "saved" else None)
+            goal = ClassGoal(labels, targets, settings.confidence if name == "saved" else None)
             fooled = goal.reached(logits_of(judge, saved, settings.seed))
             counts = torch.tensor([record.attacked for record in rows])
             if name != "saved":
-                counts &= ~Goal(labels).reached(logits_of(judge, clean, settings.seed))
+                counts &= ~ClassGoal(labels).reached(logits_of(judge, clean, settings.seed))
             verdicts[name] += only(fooled.tolist(), counts.tolist())
     return verdicts
 

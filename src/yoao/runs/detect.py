@@ -7,15 +7,13 @@ from typing import Any
 from torch import Tensor
 
 from yoao.attacks.config import AttackConfig
+from yoao.attacks.detection import DetectionRunner, Mask
 from yoao.core.diagnostics import Diagnostics
 from yoao.core.errors import InputError
 from yoao.core.outcome import boxes_of
 from yoao.core.records import Box
 from yoao.core.samples import as_tensor
 from yoao.data.masks import mask_files, read_mask
-from yoao.detection.aim import Aim
-from yoao.detection.precision import figures_of
-from yoao.detection.runner import DetectionRunner, Mask
 from yoao.report.summary import STATUSES
 from yoao.runs.chunks import ChunkRun, Done
 from yoao.runs.job import Job
@@ -23,9 +21,11 @@ from yoao.runs.manifest import manifest_of
 from yoao.store.identity import tensor_digest
 from yoao.store.results import as_text, columns_of, stem
 from yoao.store.tensors import raw
+from yoao.tasks.detection.precision import figures_of
+from yoao.tasks.detection.task import DetectionTask
 
 
-def run_detection(job: Job, settings: AttackConfig, aim: Aim, mask: Any = None) -> Done:
+def run_detection(job: Job, settings: AttackConfig, aim: DetectionTask, mask: Any = None) -> Done:
     """`mask` is a tensor, a list of them, "objects", or the path of an image or a folder."""
     masks, sources = masks_of(job, mask)
     runner = DetectionRunner(
@@ -42,7 +42,7 @@ def run_detection(job: Job, settings: AttackConfig, aim: Aim, mask: Any = None) 
         box = aim.box if aim.box is None or isinstance(aim.box, str) else aim.box.squeeze(0)
         named = str(mask) if isinstance(mask, str | Path) else "from Python"
         return manifest_of(
-            job, runner, identity, goal=aim.goal, threshold=aim.threshold, classes=aim.classes,
+            job, runner, identity, goal=aim.name, threshold=aim.threshold, classes=aim.classes,
             box=box, targets=aim.target, mask=None if mask is None else named,
         )  # fmt: skip
 

@@ -8,8 +8,8 @@ from itertools import chain
 import torch
 from torch import nn
 
-from yoao.core.classifier import Model
 from yoao.core.errors import InputError, brief
+from yoao.core.network import Model
 from yoao.models.load import on_device
 
 Device = str | torch.device | None

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from yoao.attacks.config import AttackConfig
 from yoao.attacks.runner import Runner
-from yoao.core.classifier import Model, Normalize
 from yoao.core.errors import InputError
+from yoao.core.network import Model, Normalize
 from yoao.core.seeds import own_random_numbers
 from yoao.data.classes import is_index, look_up
 from yoao.data.coco import Annotations

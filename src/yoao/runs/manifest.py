@@ -17,16 +17,15 @@ from torch import Tensor
 from yoao.attacks.config import AttackConfig
 from yoao.attacks.custom import run_custom
 from yoao.attacks.runner import Runner
-from yoao.core.classifier import Classifier
+from yoao.core.network import Network
 from yoao.core.objects import Objects
 from yoao.core.samples import as_classes, as_tensor
 from yoao.data.imageset import ImageSet
-from yoao.detection.aim import Aim
-from yoao.detection.scene import Scene
 from yoao.runs.job import Files, Job
 from yoao.store.answers import row_of_detections
 from yoao.store.identity import layers_digest, model_identity, tensor_digest
 from yoao.store.source import source_of
+from yoao.tasks.detection.detector import Detector
 
 AS_GIVEN = "eps", "options", "confidence", "bounds", "normalize", "precision", "batch_size", "seed"
 LONGEST_LIST = 64  # of numbers in a setting, such as a mean for each channel
@@ -34,7 +33,7 @@ Identity = Callable[[], dict[str, Any]]
 
 
 def manifest(
-    job: Job, classifier: Classifier, settings: dict[str, Any], identity: Identity
+    job: Job, classifier: Network, settings: dict[str, Any], identity: Identity
 ) -> dict[str, Any]:
     """The identity, to which `identity` adds, costs passes, and only a folder has a use for it."""
     files, data = job.config.files or Files(), job.data
@@ -99,16 +98,14 @@ def input_format(inputs: Tensor) -> dict[str, Any]:
     return {"shape": list(inputs.shape[1:]), "dtype": str(inputs.dtype).removeprefix("torch.")}
 
 
-def identify(job: Job, classifier: Classifier) -> dict[str, Any]:
+def identify(job: Job, classifier: Network) -> dict[str, Any]:
     """For a detector, this also settles the annotations' labels, for which it has to be asked."""
     if not job.config.detects:
         return model_identity(classifier, job.data)
-    scene = Scene(job.model, Aim())
+    detector = Detector(job.model, None, classifier.device)
 
     def detections(image: Tensor) -> Objects:
-        scene.begin(0)
-        classifier.alongside(scene)(image[None])
-        return scene.detections(image)
+        return detector(image[None]).images[0].found.to("cpu")
 
     def answer(images: Tensor) -> Tensor:
         return torch.cat([row_of_detections(detections(x), x.shape[1:]) for x in images])
@@ -117,7 +114,7 @@ def identify(job: Job, classifier: Classifier) -> dict[str, Any]:
         return detections(images[0]).scores.sort(descending=True).values[None]
 
     identity = model_identity(classifier, job.data, answer, scores)
-    job.annotations = job.annotations and job.annotations.labelled_for(*scene.classes)
+    job.annotations = job.annotations and job.annotations.labelled_for(*detector.classes)
     return identity
 
 

@@ -116,7 +116,7 @@ def prepared(
             raise InputError("A detector's test data needs annotations; give them with it.")
         scenes.annotations = scenes.annotations.labelled_for(*tuner.known_classes)
         runner = tuner.attack(scenes.data, scenes.annotations, STEPS_JUDGED)
-        return tuner, scenes, partial(run_detection, scenes, runner.settings, runner.scene.aim)
+        return tuner, scenes, partial(run_detection, scenes, runner.settings, runner.task)
     trainer = Trainer(job.model, job.indexed, config, *place)
     testing = (test or job.on_rows(trainer.held_out)).part("evaluate", inner)
     norm = config.threat.norm.name

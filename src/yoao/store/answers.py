@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from yoao.core.classifier import Classifier
+from yoao.core.network import Network
 from yoao.core.objects import Objects
 from yoao.core.outputs import are_probabilities, spread
 from yoao.data.imageset import ImageSet
@@ -34,7 +34,7 @@ def sample_of(data: ImageSet) -> list[Tensor]:
     return [data.read(batch).inputs.nan_to_num(0, 0, 0) for batch in batches]
 
 
-def scores_of(classifier: Classifier, x: Tensor) -> Tensor:
+def scores_of(classifier: Network, x: Tensor) -> Tensor:
     """The model's own output. Probabilities near 0 and 1 differ only in their logarithms."""
     scores = classifier.answer(x)
     return scores.clamp(min=1e-30).log() if are_probabilities(scores) else scores

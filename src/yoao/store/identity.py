@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from yoao.core.classifier import Classifier
 from yoao.core.heap import reusing_freed_memory
+from yoao.core.network import Network
 from yoao.data.imageset import ImageSet
 from yoao.store import answers
 from yoao.store.answers import Answer
@@ -64,7 +64,7 @@ def fingerprint(model: nn.Module, *others: object) -> bytes:
 
 
 def model_identity(
-    classifier: Classifier,
+    classifier: Network,
     data: ImageSet,
     answer: Answer | None = None,
     short_answer: Answer | None = None,

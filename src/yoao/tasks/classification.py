@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from yoao.core.oracle import Oracle
 from yoao.core.outcome import Outcome
 from yoao.core.outputs import spread
 from yoao.core.problem import Problem
+from yoao.core.result import Result
 from yoao.core.task import Request, Task
 from yoao.tasks.normalization import better_normalization
 from yoao.tasks.quirks import allow_for_quirks
@@ -124,15 +126,22 @@ class Classification(Task):
             found.tell("normalization", better_normalization(chunk, result.label) if poor else None)
         if not classifier.head:
             return outcome
-        # The search read earlier scores, but a confidence is that of the model's own output.
-        with classifier.reading_its_own_output():
-            clean, final = (
-                chunk.oracle.outputs(x.nan_to_num(0, 0, 0).flatten(1).to(chunk.x), chunk.rows)
-                for x in (chunk.x, (outcome.saved or result).adversarial)
-            )
-        own = {name: v.to(result.label.device) for name, v in confidences(clean, final).items()}
-        saved = outcome.saved and replace(outcome.saved, **own)  # type: ignore[arg-type]
-        return replace(outcome, result=replace(result, **own), saved=saved)  # type: ignore[arg-type]
+
+        def output_at(x: Tensor) -> Tensor:
+            with classifier.reading_its_own_output():
+                return chunk.oracle.outputs(
+                    x.nan_to_num(0, 0, 0).flatten(1).to(chunk.x), chunk.rows
+                )
+
+        def corrected(result: Result) -> Result:
+            """The search read earlier scores, but a confidence is of the model's own output."""
+            own: dict[str, Any] = confidences(clean, output_at(result.adversarial))
+            return replace(result, **own).to(result.adversarial.device)
+
+        clean = output_at(chunk.x)
+        return replace(
+            outcome, result=corrected(result), saved=outcome.saved and corrected(outcome.saved)
+        )
 
 
 def confidences(clean: Tensor, final: Tensor) -> dict[str, Tensor]:

@@ -9,7 +9,6 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from yoao.core.bypass import LAYERS
 from yoao.core.classifier import Classifier
 from yoao.core.errors import InputError, brief
 from yoao.core.heads import Taps, Unsquash, find_head
@@ -49,21 +48,13 @@ def allow_for_quirks(
         if not labelled:
             refuse_other_tasks(first, taps)
         if find_heads:
-            hidden = not classifier.gives_probabilities and is_hidden(classifier.model, taps)
-            classifier.head = (
-                find_head(answer, x, first, taps) or (hidden and Unsquash.of(first)) or None
-            )
+            classifier.head = find_head(answer, x, first, taps)
+            if classifier.is_scripted and not (classifier.head or classifier.gives_probabilities):
+                classifier.head = Unsquash.of(first)
         if classifier.head:
             classifier.notes[HEAD_NOTE], first = None, oracle.draw(x, rows)
     if not classifier.randomised:
         check_repeatable(oracle, x, first, REPEATS * thorough)
-
-
-def is_hidden(model: object, taps: Taps) -> bool:
-    """Whether some of the model's steps cannot be seen."""
-    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
-    shown = any(name in LAYERS for name, _ in taps.found)
-    return not shown or any(isinstance(module, torch.jit.ScriptModule) for module in modules)
 
 
 def check_repeatable(oracle: Oracle, x: Tensor, first: Tensor, repeats: int) -> None:

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
-from yoao.core.classifier import Classifier, Model
+from yoao.core.classifier import Classifier
 from yoao.core.errors import InputError
+from yoao.core.network import Model
 from yoao.core.progress import progress_bar
 from yoao.data.arrays import from_arrays
 from yoao.data.encoded import Request
