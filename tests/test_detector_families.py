@@ -18,7 +18,7 @@ from scenes import digit_scenes, small_fcos
 from yoao.core.smoothing import Smoothing
 from yoao.data.coco import Annotation
 from yoao.models.detectors import adapted, log_odds_of_softmax
-from yoao.training.detectors import Likelihood
+from yoao.training.detectors import BatchLoss
 
 FAMILIES = "FasterRCNN", "RetinaNet", "FCOS", "SSD"
 TRANSFORMERS = "Detr", "ConditionalDetr", "Yolos"
@@ -191,12 +191,12 @@ def test_padding_does_not_move_the_boxes(tmp_path):
 
 def test_the_training_attack_meets_no_dropout(model):
     targets = [{"boxes": torch.tensor([[4.0, 4, 24, 28]]), "labels": torch.tensor([1])}]
-    likelihood = Likelihood(adapted(model)).eval()
-    likelihood.sizes, likelihood.targets = [IMAGES[0].shape], targets
+    loss = BatchLoss(adapted(model)).eval()
+    loss.sizes, loss.targets = [IMAGES[0].shape], targets
     losses = []
     for seed in 0, 1:
         torch.manual_seed(seed)
-        losses.append(-likelihood(IMAGES[0][None])[0, 0].item())
+        losses.append(loss(IMAGES[0][None])[0].item())
     # Faster R-CNN's loss samples its proposals.
     assert losses[0] == pytest.approx(losses[1], rel=0.3 if hasattr(model, "rpn") else 0)
 

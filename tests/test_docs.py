@@ -134,7 +134,7 @@ def test_each_method_and_option_is_described():
 
 def test_a_new_attack_takes_one_file_and_one_line(workplace):
     shutil.copytree(ROOT / "src/yoao", "yoao")
-    (source,) = blocks(ROOT / "docs/architecture.md", "python")
+    source, _ = blocks(ROOT / "docs/architecture.md", "python")
     Path("yoao/attacks/signs.py").write_text(source)
     table = Path("yoao/attacks/__init__.py")
     table.write_text(table.read_text().replace("FILES = [", 'FILES = [\n    "signs",'))

@@ -150,7 +150,7 @@ def test_a_step_in_pillow_gets_the_figure_of_its_differentiable_twin(change, twi
 def test_a_scripted_model_cannot_hide_its_squash(squash):
     model, x = toys.linear(), toys.images(100)
     model[-1].weight.data *= 12
-    model[-1].bias.data = 12 * model[-1].bias.data + 2
+    model[-1].bias.data = 12 * model[-1].bias.data + 3
     scripted = torch.jit.trace(nn.Sequential(model, squash), x)
     eps = between(toys.exact_distance(model, x, "l2"), 0.5)
     report = yoao.evaluate(scripted, x, toys.classes(model, x), norm="l2", eps=eps)

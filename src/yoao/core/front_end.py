@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from yoao.core.bypass import AtLayers, Bypass, with_gradient_of
+from yoao.core.errors import InputError
 from yoao.core.network import Network
 from yoao.core.norms import TINY
 
@@ -56,7 +57,9 @@ class Reached(BaseException):
 
 def stand_in_for(network: Network, inputs: Tensor) -> StandIn | None:
     if (shape := inputs.shape[1:]) not in network.stand_ins:
-        network.stand_ins[shape] = fit_stand_in(network, inputs[:ROWS].detach())
+        network.stand_ins[shape] = None
+        with suppress(InputError, RuntimeError):  # It may not take the batches that this needs.
+            network.stand_ins[shape] = fit_stand_in(network, inputs[:ROWS].detach())
     return network.stand_ins[shape]
 
 

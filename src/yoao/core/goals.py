@@ -7,7 +7,6 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from yoao.core.errors import InputError
 from yoao.core.outputs import spread
 
 # A model's output for some rows. It is a tensor of (rows, values), unless the task has a type of
@@ -78,7 +77,7 @@ class Goal(ABC):
 
     def cache_key(self) -> Tensor:
         """What `gaps` depends on besides the output, as a whole number for each row."""
-        raise InputError("The cache serves classifiers only; leave it out.")
+        raise NotImplementedError
 
 
 def soft_maximum(values: Tensor, temperature: Tensor | None) -> Tensor:

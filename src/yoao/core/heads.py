@@ -19,7 +19,7 @@ from yoao.core.norms import TINY
 
 TRIAL_ROWS = 24  # A head that shifts one class passes each trial row half the time.
 NEAR_TIE = 1e-3  # the lead of a trial row's winner, as a share of the scores' deviation
-NEARLY_SATURATED = 0.98
+NEARLY_SATURATED = 0.9
 RULED_OUT = -1e8
 CUTS = "numpy", "__array__", "tolist"  # No gradient comes back through these.
 Forward = Callable[[Tensor], Tensor]  # from inputs to what the model returns for them
@@ -162,7 +162,7 @@ def far_trials(scores: Tensor) -> Iterator[Tensor]:
 
 
 def near_ties(scores: Tensor) -> Iterator[Tensor]:
-    size = scores.nan_to_num(0, 0, 0).float().std().clamp(max=1)
+    size = scores.nan_to_num(0, 0, 0).float().std().clamp(1e-3, 1)
     lead = max(NEAR_TIE, 8 * torch.finfo(scores.dtype).eps) * size
     for _ in range(-(-TRIAL_ROWS // len(scores))):
         trial = torch.randn(scores.shape).to(size) * size

@@ -28,6 +28,7 @@ MASKING_ROWS = 12  # spread over four times as many of the closest survivors
 # A short random search has beaten the gradient attacks on a row if it takes off this share more of
 # the lead. Where gradients are sound, it takes off next to nothing.
 MASKED_GAIN = 1e-3
+FEW_LEVELS = 8
 SAME_DIRECTION = 0.99  # a cosine
 
 
@@ -145,7 +146,10 @@ class Escalation:
     def weigh_random_search(self, before: Tensor, late: Tensor) -> None:
         """It settles a doubt of masking if it ran dry, and only added to what gradients found."""
         after = self.cascade.best.score.clamp(min=0)
-        rows = where(after < before)
+        threat = self.problem.threat
+        # Within a few levels of a grid, rounding is what holds a gradient step back.
+        coarse = torch.as_tensor(threat.radius < FEW_LEVELS * threat.level).flatten()
+        rows = where((after < before) & ~(coarse.to(after.device) & (threat.norm.name != "linf")))
         led = (before - after > (1 - before).clamp(min=0.01))[rows]
         self.left["masked"] = rows, led & (led.sum() > 1)
         if late.sum() > 1:

@@ -116,8 +116,8 @@ def attack(
         bounds=bounds, normalize=normalize, mask=mask, precision=precision, batch_size=batch_size,
         seed=seed, cache=cache, cache_gb=cache_gb, substitute=substitute, task=task,
     )  # fmt: skip
-    if task and out:
-        raise InputError("A run folder cannot yet record a task of your own; leave `out` out.")
+    if task and (out or cache):
+        raise InputError("A run folder and the cache serve classifiers only; leave them out.")
     with job_of("attack", settings, model, images, labels, out, overwrite, device, progress) as job:
         done = run_attack(job, settings)
     return delivered(done, images)
