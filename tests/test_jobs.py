@@ -122,6 +122,7 @@ class Stream(IterableDataset):
 FORMS = {
     "tensors": lambda x, y: (x, y),
     "arrays": lambda x, y: (x.numpy(), y.numpy()),
+    "a mapped file": lambda x, y: (np.save("x", x.numpy()) or np.load("x.npy", "r"), y),
     "no labels": lambda x, y: (x,),
     "dataset": lambda x, y: (TensorDataset(x, y),),
     "loader": lambda x, y: (DataLoader(TensorDataset(x, y), 7),),
@@ -193,6 +194,7 @@ def test_every_job_takes_flat_features():
         if out:
             first, perturbation = found, fitted.perturbation
     assert found == first and fitted.perturbation.equal(perturbation) and perturbation.any()
+    assert list(fitted.to_pandas()["id"]) == [row["id"] for row in runs.rows("b")]
     assert len(yoao.train(model, x, labels, epochs=2, out="c", **common).history) == 2
     assert all(Path(folder, "report.html").exists() for folder in "abc")
 

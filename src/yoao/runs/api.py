@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 from torch import Tensor, nn
 
 from yoao.attacks.config import AttackConfig, Levels
@@ -474,7 +475,8 @@ def delivered(done: Done, images: Any = None, notes: Iterable[str] | None = None
     warn(done.run.summary["notes"] if notes is None else notes, depth=2)
     result = done.result()
     # Examples fit in memory if their inputs do.
-    return result.in_memory() if done.folder and isinstance(images, Tensor) else result
+    held = isinstance(images, Tensor | np.ndarray) and not isinstance(images, np.memmap)
+    return result.in_memory() if done.folder and held else result
 
 
 def doubts_about(evaluation: Evaluation, accepted: Sequence[str] = ()) -> list[str]:

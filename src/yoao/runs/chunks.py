@@ -20,7 +20,6 @@ from yoao.core.records import Record
 from yoao.core.result import Result
 from yoao.core.samples import working_dtype
 from yoao.data.depth import SHALLOW
-from yoao.data.imageset import ImageSet
 from yoao.report.summary import summarize
 from yoao.runs.job import Job
 from yoao.runs.manifest import input_format
@@ -93,17 +92,13 @@ class ChunkRun:
         return (self.folder.piece(start)["details"] for start in self.starts)
 
     def _in_memory(self, manifest: Manifest) -> Run:
-        runner, data, parts, inputs = self.runner, self.job.data, [], {}
+        runner, parts, inputs = self.runner, [], {}
         self._kept = Collector(self.job.names, runner.settings.stored_levels)
         start = time.perf_counter()
         with progress_bar(runner.settings.name, runner.count, self.job.progress) as advance:
 
             def receive(outcome: Outcome) -> None:
-                places = outcome.samples.places
-                numbers = map(str, range(places.start, places.stop))
-                self._kept.add(
-                    outcome, data.ids[places] if isinstance(data, ImageSet) else [*numbers]
-                )
+                self._kept.add(outcome, self.job.ids_at(outcome.samples.places))
                 parts.append(outcome.diagnostics)
                 inputs.update(input_format(outcome.samples.inputs))
                 self.keep(outcome)
@@ -162,7 +157,7 @@ class ChunkRun:
 
     def _store(self, outcome: Outcome) -> None:
         start, examples = outcome.samples.start, (outcome.saved or outcome.result).adversarial
-        rows = outcome.records(self.job.data.ids[outcome.samples.places], self.job.names)
+        rows = outcome.records(self.job.ids_at(outcome.samples.places), self.job.names)
         # A PNG is written only where it gives back the very example.
         on_grid = self.runner.settings.levels in (SHALLOW, self.job.data.levels)
         for place, row in enumerate(rows):

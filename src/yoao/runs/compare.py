@@ -44,6 +44,8 @@ def comparison_settings(
     given = {find_method(method)[0]: method for method in methods}
     if not given or len(given) < len(set(methods)):
         raise InputError("Give one or more methods, and each function a name of its own.")
+    if not all(isinstance(own, Mapping) for own in options.values()):
+        raise InputError("Give the options by method, as in {'pgd': {'steps': 40}}.")
     if unknown := [name for name in options if name not in given]:
         raise InputError(f"There are options for {unknown[0]!r}, which is none of the methods.")
     if len(budgets) > MOST_BUDGETS:

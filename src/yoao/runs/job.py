@@ -77,7 +77,8 @@ def started(config: JobConfig, model: Any, data: Any, labels: Any) -> Iterator["
     files, out = config.files, config.out
     if not isinstance(out, str | os.PathLike | None) or out == "":
         raise InputError(f"out must be the path of a folder, not {out!r}.")
-    folder = None if out is None else RunFolder(Path(out).expanduser())
+    # As in a shell, ~name is an ordinary name if it is nobody's home.
+    folder = None if out is None else RunFolder(Path(os.path.expanduser(out)))  # noqa: PTH111
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(own_random_numbers(config.seed, torch.device("cpu")))
@@ -104,6 +105,7 @@ class Job:
 
     data: Any
     annotations: Annotations | None = None
+    _ids: Sequence[str] = ()  # of inputs that were picked from others
 
     def __init__(
         self, config: JobConfig, folder: RunFolder | None, group: Group, cleanup: ExitStack,
@@ -163,10 +165,16 @@ class Job:
             other = self.with_data(self.data.subset(rows), annotations)
         else:  # Read once, since a Dataset for training may have random transforms.
             samples = self.indexed.read(rows)
-            if isinstance((other := self.on(samples.inputs, samples.labels)).data, ImageSet):
-                other.data = replace(other.data, ids=[str(row) for row in rows])
+            other = self.on(samples.inputs, samples.labels)
+            other._ids = [str(row) for row in rows]
+            if isinstance(other.data, ImageSet):
+                other.data = replace(other.data, ids=other._ids)
         other.data_title = f"{len(rows)} held out of {self.data_title}"
         return other
+
+    def ids_at(self, places: slice) -> Sequence[str]:
+        ids = self.data.ids if isinstance(self.data, ImageSet) else self._ids
+        return ids[places] or [str(place) for place in range(places.start, places.stop)]
 
     def with_data(self, data: ImageSet, annotations: Annotations | None = None) -> Self:
         other = self._copy()
