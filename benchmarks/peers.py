@@ -4,6 +4,7 @@ import math
 import subprocess
 import sys
 import types
+from functools import partial
 from importlib.util import find_spec
 
 import torch
@@ -71,12 +72,20 @@ def autoattack_apgd(**options):
     return run
 
 
-def autoattack(model, images, labels, norm, eps, batch_size=250):
-    """The standard version."""
+def autoattack(model, images, labels, norm, eps, version="standard", **options):
     from pyautoattack import AutoAttack
 
-    attack = AutoAttack(model, norm=norm.capitalize(), eps=eps, seed=0, device=images.device)
-    return attack.run_standard_evaluation(images, labels, batch_size=batch_size)[0]
+    attack = AutoAttack(
+        model, norm=norm.capitalize(), eps=eps, seed=0, version=version, device=images.device,
+        **options,
+    )  # fmt: skip
+    if version == "custom":
+        attack.apgd.n_restarts, attack.apgd_targeted.n_target_classes = 1, 3
+    return attack.run_standard_evaluation(images, labels, batch_size=250)[0]
+
+
+autoattack_randomised = partial(autoattack, version="rand")
+autoattack_apgd_pair = partial(autoattack, version="custom", attacks=["apgd-ce", "apgd-t"])
 
 
 PEERS = {

@@ -22,6 +22,7 @@ FILES = (
     "commands",
     "sketch",
     "evaluate",
+    "generated",
     "train",
     "universal",
     "detection",

@@ -11,6 +11,9 @@ from yoao.core.ray import Ray
 from yoao.core.rows import Rows, where
 
 GROWTH = 3.0  # the most that a trial may gain over the last, until the crossing is bracketed
+# A trial aims past the root by this share, and by this much of its move from the last trial.
+LEAST_OVERSHOOT, OVERSHOOT_A_MOVE = 0.003, 0.25
+GAIN_PENALTY = 0.05  # Far points can have small margins merely because noise flattens all logits.
 
 
 @dataclass
@@ -52,9 +55,10 @@ class Bracket(Rows):
         inside = (root > 0.999 * self.near.gain) & (root < self.far.gain)
         root = root.where(inside, self.root(self.near, self.far).where(self.closed, torch.inf))
         # Aim past the root, by less the less it is a guess.
-        past = (min(0.003, tolerance / 2) + 0.25 * (root / self.last.gain - 1).abs()).clamp(
-            max=2 * tolerance
-        )
+        past = (
+            min(LEAST_OVERSHOOT, tolerance / 2)
+            + OVERSHOOT_A_MOVE * (root / self.last.gain - 1).abs()
+        ).clamp(max=2 * tolerance)
         limit = self.far.gain.where(self.closed, GROWTH * self.last.gain)
         return torch.fmin(root * (1 + past), limit)
 
@@ -92,8 +96,7 @@ def find_crossing(
     for _ in range(trials):
         margin = problem.goal.margin(problem.judge(points)).nan_to_num(torch.inf)
         previous, bracket = bracket.last, bracket.add(Trial(t, gain, distance, margin))
-        # Far points can have small margins merely because noise flattens all logits.
-        score = margin + 0.05 * gain
+        score = margin + GAIN_PENALTY * gain
         kept = where((margin < 0) | (~bracket.closed & (score < promise)))
         ends[rows[kept]], found[rows] = points[kept], bracket.closed
 

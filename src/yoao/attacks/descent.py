@@ -31,6 +31,17 @@ SCHEDULES = {
     "l1": Schedule((0.5, 0.02), (50.0, 0.13), 2.0),
     "l0": Schedule((0.5, 0.05), (10.0, 0.1), 2.0),
 }
+# These were tuned on CIFAR-10 and ImageNet ResNets.
+FIRST_WARMTH = 0.35  # the soft margin's temperature, as a share of the clean margin
+AGREEMENT_WEIGHT = 0.3  # of the newest cosine in the running mean
+LEAST_COSINE = 0.3  # A gradient that is further off the average would overstate the rate.
+FIRST_TRUST, LAST_TRUST = 1.5, 1.05  # the factor by which a step may change the distance
+MEMORY_STEPS, MOST_HASTE = 20, 2.7  # Under so many steps, new gradients count up to so much more.
+# The agreement at which a new gradient gets its full weight rises with the steps, within a range.
+DEMANDED_AT_FIRST, DEMANDED_A_STEP, DEMANDED_RANGE = 0.2, 0.012, (0.3, 0.6)
+LEAST_CREDIT = 0.39  # Its square is the share of that weight that any gradient gets.
+SMALLEST_ENTRY = 0.02  # of the range; under it, an L1 ray is softened no further
+TOLERANCE = 0.003  # of the final distance
 
 
 def schedule(problem: Problem) -> Schedule:
@@ -78,20 +89,23 @@ def advance(
     """Takes the gradient at u, averages it in, and moves u to the new linear boundary."""
     progress = ((step - 1) / (state.steps - 2).clamp(min=1)).to(state.rate)
     # Early steps pull on several rivals at the price of one gradient.
-    warmth = 0.35 * (1 - progress / schedule(problem).cooled).clamp(min=0) + 1e-4
+    warmth = FIRST_WARMTH * (1 - progress / schedule(problem).cooled).clamp(min=0) + 1e-4
     temperature = warmth * problem.goal.margin(problem.clean)
     margin, gradient, size = look(problem, state.u, rows, best, temperature, smoothing)
 
     cosine = dot(state.direction, gradient)
-    agreement = state.agreement.lerp(cosine, 0.3).where(~state.agreement.isnan(), cosine)
+    agreement = state.agreement.lerp(cosine, AGREEMENT_WEIGHT).where(
+        ~state.agreement.isnan(), cosine
+    )
     weight = newest_weight(problem, progress, agreement, state.steps)
     direction, _ = unit(state.direction.lerp(gradient, weight[:, None]))
-    rate = size / dot(direction, gradient).clamp(0.3, 1)
+    rate = size / dot(direction, gradient).clamp(LEAST_COSINE, 1)
 
     # A minimal perturbation is parallel to the normal at its end, so solve from x, not from u.
     ray = soft_ray(problem, direction, progress, state.u)
     t, _ = ray.reach(dot(direction, state.u - problem.x) + margin / rate, state.t)
-    distance, trust = ray.threat.distance(state.u), 1.5 - 0.45 * progress
+    distance = ray.threat.distance(state.u)
+    trust = FIRST_TRUST + (LAST_TRUST - FIRST_TRUST) * progress
     longest = (distance * trust).clamp(min=problem.threat.level)
     if not best.threat.has_whole_distances:
         longest = longest.minimum(best.distance[rows])
@@ -103,9 +117,9 @@ def newest_weight(problem: Problem, progress: Tensor, agreement: Tensor, steps: 
     """Averaging smooths a network's facets. The more they disagree, the longer the memory."""
     first, last = schedule(problem).weight
     # A short run has no time for a long memory.
-    end = (20 * last / steps).clamp(last, 2.7 * last)
-    demanded = (0.2 + 0.012 * steps).clamp(0.3, 0.6)
-    return (first + (end - first) * progress) * (agreement / demanded).clamp(0.39, 1) ** 2
+    end = (MEMORY_STEPS * last / steps).clamp(last, MOST_HASTE * last)
+    demanded = (DEMANDED_AT_FIRST + DEMANDED_A_STEP * steps).clamp(*DEMANDED_RANGE)
+    return (first + (end - first) * progress) * (agreement / demanded).clamp(LEAST_CREDIT, 1) ** 2
 
 
 def look(
@@ -132,7 +146,7 @@ def finish(problem: Problem, state: State, best: Nearest) -> None:
     if schedule(problem).softness and not problem.threat.has_whole_distances:
         rays.append(soft_ray(problem, gradient, torch.ones_like(gain), state.u))
     for ray in rays:
-        points, found = find_crossing(problem, ray, gain, 1.01 * gain, tolerance=0.003)
+        points, found = find_crossing(problem, ray, gain, 1.01 * gain, tolerance=TOLERANCE)
         best.offer(problem.all_rows(), points, found)
 
 
@@ -146,7 +160,7 @@ def soft_ray(problem: Problem, direction: Tensor, progress: Tensor, u: Tensor | 
         # Where the entries of a perturbation are small, noise in the gradient would swamp them.
         delta = u - problem.x
         entry = dot(delta, delta) / threat.norm.size(delta).clamp(min=TINY) / scale(problem)
-        last = last / entry.clamp(min=0.02)
+        last = last / entry.clamp(min=SMALLEST_ENTRY)
     ray = Ray.up(direction, threat, (first * (last / first) ** progress)[:, None])
     # A count of entries cannot be varied smoothly, so a soft L0 ray is measured in L1.
     return replace(ray, threat=replace(threat, norm=L1())) if isinstance(threat.norm, L0) else ray

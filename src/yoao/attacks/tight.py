@@ -17,7 +17,16 @@ from yoao.core.ray import Ray
 from yoao.core.rows import where
 
 USUAL_STEPS = {"l2": 8, "linf": 20, "l1": 50, "l0": 100}
-RESCUE_STEPS = 40
+RESCUE_STEPS, RESCUE_SMOOTHING = 40, 2.0
+# These were tuned on CIFAR-10 and ImageNet ResNets, and on MNIST for long ways.
+L0_SHARE, LEVELS_SHARE = 0.7, 0.3  # of the steps, for the discrete second stage
+ADAPTING_STEP = 3  # by which a row's distance and its gradients' agreement have shown
+USUAL_CHANGE, LENGTH_POWER, MOST_FOR_LENGTH = 0.012, 0.85, 29  # Longer ways need more steps.
+LOW_AGREEMENT, USUAL_AGREEMENT = 0.27, 0.42  # Less agreement needs more steps, in proportion.
+# A row is astray with this share of its margin left, or this typical change of an entry.
+ASTRAY_MARGIN, ASTRAY_CHANGE = 0.3, 0.25
+FIRST_L0_WEIGHT, LAST_L0_WEIGHT = 0.12, 0.05  # of the newest gradient in the average
+FEWER, MORE = 0.9, 1.15  # entries, after a success and after a failure
 
 
 def tight(problem: Problem, *, steps: int | None = None) -> Tensor:
@@ -32,7 +41,7 @@ def tight(problem: Problem, *, steps: int | None = None) -> Tensor:
     # Where distances are whole numbers, a smooth first stage leads to a discrete second one.
     in_entries = isinstance(threat.norm, L0)
     in_levels = threat.has_whole_distances and not in_entries
-    second_stage = int(total * (0.7 if in_entries else 0.3 if in_levels else 0))
+    second_stage = int(total * (L0_SHARE if in_entries else LEVELS_SHARE if in_levels else 0))
     smooth = problem.within(replace(threat, levels=None)) if in_levels else problem
 
     problem.count_step()
@@ -68,7 +77,7 @@ def descend(
             rows, problem, live = rows[left], problem[left], live[left]
         problem.count_step()
         live = advance(problem, live, step, rows, best, smoothing(step))
-        if adapt and step == 3:
+        if adapt and step == ADAPTING_STEP:
             live.steps = needed_steps(problem, live)
 
 
@@ -79,10 +88,10 @@ def fading(width: float, total: int) -> Callable[[int], float]:
 
 def needed_steps(problem: Problem, state: State) -> Tensor:
     """A linear model predicts badly over a long way, and where its gradients contradict it."""
-    for_length = (
-        (8 * (typical_change(problem, state.u) / 0.012) ** 0.85).clamp(max=29).fmax(state.steps)
-    )
-    for_disagreement = 0.42 / state.agreement.nan_to_num(1).clamp(0.27, 0.42)
+    length = (typical_change(problem, state.u) / USUAL_CHANGE) ** LENGTH_POWER
+    for_length = (USUAL_STEPS["l2"] * length).clamp(max=MOST_FOR_LENGTH).fmax(state.steps)
+    agreement = state.agreement.nan_to_num(1).clamp(LOW_AGREEMENT, USUAL_AGREEMENT)
+    for_disagreement = USUAL_AGREEMENT / agreement
     return (for_length * for_disagreement).round().long()
 
 
@@ -93,15 +102,15 @@ def typical_change(problem: Problem, points: Tensor) -> Tensor:
 
 def rescue(problem: Problem, state: State, best: Nearest) -> None:
     """Rows that ended far from any boundary start again, with much smoother gradients."""
-    astray = state.margin.abs() > 0.3 * problem.goal.margin(problem.clean)
+    astray = state.margin.abs() > ASTRAY_MARGIN * problem.goal.margin(problem.clean)
     # A count of entries or levels jumps, so there a large margin is no sign of being astray.
     astray &= not problem.threat.has_whole_distances
-    astray |= best.distance.isinf() | (typical_change(problem, best.points) > 0.25)
+    astray |= best.distance.isinf() | (typical_change(problem, best.points) > ASTRAY_CHANGE)
     if len(rows := where(astray)):
         again, steps = problem[rows], torch.full_like(rows, RESCUE_STEPS)
         assert again.first_gradient is not None
         state, other = begin(again, again.first_gradient, steps), Nearest(again)
-        descend(again, state, other, fading(2.0, RESCUE_STEPS))
+        descend(again, state, other, fading(RESCUE_SMOOTHING, RESCUE_STEPS))
         finish(again, state, other)
         best.offer(rows, other.points, other.distance.isfinite())
     if len(rows := where(best.distance.isinf())):
@@ -119,9 +128,9 @@ def drop_entries(
         state.u = Ray.up(state.direction, problem.threat).at(entries)
         problem.count_step()
         margin, gradient, state.rate = look(problem, state.u, rows, best, None, smoothing(step))
-        weight = 0.12 - 0.07 * step / steps.stop
+        weight = FIRST_L0_WEIGHT + (LAST_L0_WEIGHT - FIRST_L0_WEIGHT) * step / steps.stop
         state.direction, _ = unit(state.direction.lerp(gradient, weight))
-        entries = (entries * torch.where(margin < 0, 0.9, 1.15)).ceil()
+        entries = (entries * torch.where(margin < 0, FEWER, MORE)).ceil()
 
 
 def thin_out(problem: Problem, state: State, best: Nearest, steps: int) -> None:

@@ -133,8 +133,8 @@ RULES = {
         "The search is not moving the decision. " + ADAPTIVE, MASKED_SHARE,
     ),
     "saturated": Rule(
-        "Saturated scores", "doubt", "have a class whose score is stuck at its floor",
-        "No search can see such a class coming. Have the model return the scores before its last "
+        "Saturated scores", "doubt", "have a class whose score is stuck at an end of its range",
+        "No search can see such a score move. Have the model return the scores before its last "
         "step.",
     ),
     "outdated": Rule(

@@ -14,7 +14,7 @@ from yoao.attacks.margin_pgd import Closest, climb, full_step, judged, noise
 from yoao.core.classifier import Classifier
 from yoao.core.errors import InputError
 from yoao.core.front_end import FAITHFUL, stand_in_for
-from yoao.core.heads import RULED_OUT
+from yoao.core.heads import RULED_OUT, Unsquash
 from yoao.core.network import Network
 from yoao.core.norms import NORMS, dot, unit
 from yoao.core.rows import where
@@ -28,7 +28,8 @@ MASKING_ROWS = 12  # spread over four times as many of the closest survivors
 # A short random search has beaten the gradient attacks on a row if it takes off this share more of
 # the lead. Where gradients are sound, it takes off next to nothing.
 MASKED_GAIN = 1e-3
-FEW_LEVELS = 8
+FEW_LEVELS = 8  # as a whole budget
+SHORT_STEP, KEPT_SHARE = 0.05, 0.4  # of the budget; of the fall that the gradient promises for it
 SAME_DIRECTION = 0.99  # a cosine
 
 
@@ -118,14 +119,14 @@ class Escalation:
         margin, rounding = problem.goal.margin(logits), problem.oracle.classifier.guard(logits)
         gradient = problem.margin_gradient(problem.x)[1]
 
-        def kept_promise(share: float, least: float) -> Tensor:
+        def kept_promise(share: float) -> Tensor:
             near = problem.aside(scaled(problem.threat, share))
             step = judged(near, full_step(near, gradient))
             promised = -dot(gradient, step.points - problem.x)
-            return margin - problem.goal.margin(step.output) > least * promised - rounding
+            return margin - problem.goal.margin(step.output) > KEPT_SHARE * promised - rounding
 
         # A staircase is flat over a short step, and a network bends over a long one.
-        self.left["misleading"] = rows, ~(kept_promise(0.05, 0.4) | kept_promise(1, 0.4))
+        self.left["misleading"] = rows, ~(kept_promise(SHORT_STEP) | kept_promise(1))
         tiny = problem.aside(scaled(problem.threat, 1e-3))
         moved = problem.goal.margin(judged(tiny, problem.x + noise(tiny)).output) - margin
         self.left["unstable"] = rows, moved.abs() > 0.1 * margin.abs() + rounding
@@ -160,7 +161,10 @@ class Escalation:
         cascade, threat = self.cascade, self.problem.threat
         survivors = where(~cascade.broken)
         self.left["untied"] = survivors, cascade.best.score[survivors] >= 1
-        self.left["saturated"] = survivors, at_a_floor(self.problem.clean)[survivors]
+        saturated = at_a_floor(self.problem.clean)
+        if isinstance(getattr(self.oracle.classifier, "head", None), Unsquash):
+            saturated |= at_a_floor(-self.problem.clean, least_share=0)
+        self.left["saturated"] = survivors, saturated[survivors]
         rows = survivors[: SAMPLE // 2]
 
         def stays_above(lead: Tensor, wider: Threat) -> Tensor:
@@ -180,10 +184,10 @@ class Escalation:
             self.left["unbounded"] = rows, stays_above(0 * reached, whole)
 
 
-def at_a_floor(logits: Tensor) -> Tensor:
-    """The rows with a score at the very lowest value, if a tenth of them have, and not all."""
+def at_a_floor(logits: Tensor, least_share: float = 0.1) -> Tensor:
+    """The rows with a score at the very lowest value, if its class often has, but not always."""
     lowest = logits == logits.where(logits > RULED_OUT, torch.inf).min()
-    shared = (lowest.sum(0) >= max(len(logits) / 10, 3)) & ~lowest.all(0)
+    shared = (lowest.sum(0) >= max(least_share * len(logits), 3)) & ~lowest.all(0)
     return lowest[:, shared].any(1)
 
 

@@ -33,7 +33,7 @@ from yoao.evaluation.escalation import Escalation
 # The inputs that are ranked together. No device or batch size changes their number.
 BLOCK_ROWS, BLOCK_ENTRIES = 512, 2**25
 # The curve is settled where the cascade fails within this share of an input's distance.
-CURVE_SHARE, CURVE_ROUNDS = 0.98, 8
+CURVE_SHARE, CURVE_ROUNDS = 0.97, 8
 WEAKEST = 12  # of a block's examples are shortened, for the report to show
 
 
