@@ -18,7 +18,7 @@ CASES = {
     "mnist_fast_fgsm": (zoo.mnist_fast_fgsm, "linf", 0.3, 1000, peers.autoattack),
     "mnist_trades": (zoo.mnist_trades, "linf", 0.3, 300, peers.autoattack),
     "resnet4b_l1": (zoo.resnet4b, "l1", 6, 100, peers.autoattack),
-    "vit_tiny": (zoo.vit_tiny, "linf", 0.15 / 255, 30, peers.autoattack_apgd_pair),
+    "vit_tiny": (zoo.vit_tiny, "linf", 0.2 / 255, 30, peers.autoattack_apgd_pair),
     "resnet20_pni": (zoo.resnet20_pni, "linf", 8 / 255, 100, peers.autoattack_randomised),
 }
 DRAWS = 101  # of a randomised model, the same for both sides

@@ -97,7 +97,7 @@ def test_the_commands_run(page, workplace):
             continue
         for folder in words[1:] * (words[0] == "report"):
             shutil.copytree("runs/robust", folder)
-        assert app(words, standalone_mode=False) == (0, ""), words
+        assert app(words, standalone_mode=False) == 0, words
 
 
 @pytest.mark.parametrize(
