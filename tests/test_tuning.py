@@ -10,9 +10,9 @@ import toys
 import yoao
 from yoao.attacks import METHODS
 from yoao.core import fitting
-from yoao.core.classifier import Classifier
 from yoao.core.smoothing import Smoothing
 from yoao.core.tuning import Recorder, TunedView
+from yoao.tasks.classification.classifier import Classifier
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from yoao.core.norms import L1, TINY, Linf
 from yoao.core.oracle import Passes
 from yoao.core.problem import Loss, Problem, loss_of
 from yoao.core.rows import Rows, where
-from yoao.tasks.classification import ClassGoal
+from yoao.tasks.classification.task import ClassGoal
 
 
 def apgd(

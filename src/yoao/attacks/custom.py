@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from yoao.core.errors import InputError
 from yoao.core.problem import Problem
-from yoao.tasks.classification import ClassGoal
+from yoao.tasks.classification.task import ClassGoal
 
 AttackFunction = Callable[..., Tensor]
 

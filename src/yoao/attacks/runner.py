@@ -42,7 +42,7 @@ from yoao.data.resampling import ThroughLoader
 from yoao.data.stream import chunks, count_inputs
 from yoao.models.detectors import is_detector
 from yoao.store.cache import open_cache
-from yoao.tasks.classification import Classification
+from yoao.tasks.classification.task import Classification
 
 SET_UP_ROWS = 8
 

@@ -12,7 +12,6 @@ from yoao.core.errors import InputError
 from yoao.core.front_end import StandIn, stand_in_for
 from yoao.core.goals import Output
 from yoao.core.network import Network, out_of_memory
-from yoao.core.outputs import LastSquash
 from yoao.core.smoothing import Smoothing
 from yoao.core.tuning import TunedView
 
@@ -63,17 +62,6 @@ def substituted(substitute: Network, inner: Forward) -> Forward:
     return forward
 
 
-def by_members(inner: Forward) -> Forward:
-    """An average of softmaxes has the gradient of its least sure member. This takes them all."""
-
-    def forward(inputs: Tensor) -> Output:
-        with LastSquash() as squash:
-            output = inner(inputs)
-        return with_gradient_of(output, squash.members(output.shape).mean(0))
-
-    return forward
-
-
 @dataclass(frozen=True)
 class GradientSource:
     """Which wrappers a pass goes through when it is to be differentiated."""
@@ -82,7 +70,7 @@ class GradientSource:
     substitute: Network | None = None
     bypass: bool = False  # BPDA, for rounding, `detach` and `no_grad`
     stand_in: StandIn | None = None  # BPDA, for the steps before the first layer
-    members: bool = False
+    own: Callable[[Forward], Forward] | None = None  # a task's own wrapper
     smooths: bool = True
 
     @property
@@ -92,8 +80,8 @@ class GradientSource:
 
     def around(self, network: Network, smoothing: float) -> Forward:
         forward: Forward = tuned(self.view, network) if self.view else network
-        if self.members:
-            forward = by_members(forward)
+        if self.own:
+            forward = self.own(forward)
         if self.stand_in:
             forward = under(self.stand_in.joining, forward)
         if self.bypass:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from yoao.core.errors import InputError, brief
 from yoao.core.goals import Output
+from yoao.core.outputs import find_scores
 from yoao.core.seeds import own_random_numbers, random_state
 
 Model = Callable[[Tensor], Any]
@@ -130,9 +131,9 @@ class Network:
     def read(self, inputs: Tensor) -> Output:
         """Calls the model."""
         output = self.model(inputs)
-        if not isinstance(output, Tensor) or output.shape[:1] != inputs.shape[:1]:
-            raise InputError("The model must return one tensor, with a row for each input.")
-        return output.reshape(len(inputs), -1)
+        if isinstance(output, Tensor) and output.shape[:1] == inputs.shape[:1]:
+            return output.reshape(len(inputs), -1)
+        return find_scores(output, len(inputs))
 
     def guard(self, clean: Output) -> Tensor:
         """How far rounding could move a margin at another batch size or on another machine."""

@@ -9,8 +9,8 @@ from unicodedata import normalize
 
 import torch
 
-from yoao.core.classifier import Classifier
 from yoao.core.errors import InputError
+from yoao.core.network import Network
 
 
 def class_indices(
@@ -69,9 +69,10 @@ def is_index(text: str) -> bool:
 def count_classes(model: Any, shape: Sequence[int]) -> int | None:
     if model is None:
         return None
-    classifier = Classifier(model, None, torch.device("cpu"))
-    with classifier.borrowed(seed=0):
-        return classifier(torch.zeros(1, *shape, device=classifier.device)).shape[1]
+    network = Network(model, None, torch.device("cpu"))
+    with network.borrowed(seed=0):
+        outputs = network(torch.zeros(1, *shape, device=network.device)).shape[1]
+    return max(outputs, 2)  # One output is two classes.
 
 
 def look_up(names: Sequence[str], table: Sequence[str]) -> dict[str, int] | None:

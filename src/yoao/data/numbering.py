@@ -9,9 +9,8 @@ from typing import Any
 
 import torch
 
-from yoao.core.classifier import Classifier
 from yoao.core.errors import InputError
-from yoao.core.network import Normalize
+from yoao.core.network import Network, Normalize
 from yoao.data.folders import top_folder
 from yoao.data.imageset import ImageSet
 from yoao.data.resampling import ThroughLoader
@@ -33,7 +32,7 @@ def in_models_order(data: Any, model: Any, normalize: Normalize | None = None) -
         return data
     rows = disputed[stratified(other[disputed].numpy(), min(ASKED, len(disputed)))]
     try:
-        logits = answers(data, rows, Classifier(model, normalize, torch.device("cpu")))
+        logits = answers(data, rows, Network(model, normalize, torch.device("cpu")))
     except InputError:  # The run itself says what is wrong with the model or the images.
         return data
     by_number, by_text = (int((logits.argmax(1) == y[rows]).sum()) for y in (data.labels, other))
@@ -56,11 +55,11 @@ def in_text_order(data: ImageSet) -> ImageSet:
     )
 
 
-def answers(data: ImageSet, rows: torch.Tensor, classifier: Classifier) -> torch.Tensor:
+def answers(data: ImageSet, rows: torch.Tensor, network: Network) -> torch.Tensor:
     if data.loader:
-        classifier.resize = ThroughLoader(data.loader, data.bounds)
-    with classifier.borrowed(seed=0):
+        network.resize = ThroughLoader(data.loader, data.bounds)
+    with network.borrowed(seed=0):
         batches = (data.read(part.tolist()) for part in rows.split(1 if data.own_sizes else BATCH))
         return torch.cat(
-            [classifier(batch.inputs.nan_to_num(0).to(classifier.device)) for batch in batches]
+            [network(batch.inputs.nan_to_num(0).to(network.device)) for batch in batches]
         ).cpu()

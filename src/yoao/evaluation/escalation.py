@@ -11,10 +11,8 @@ import torch
 from torch import Tensor
 
 from yoao.attacks.margin_pgd import Closest, climb, full_step, judged, noise
-from yoao.core.classifier import Classifier
 from yoao.core.errors import InputError
 from yoao.core.front_end import FAITHFUL, stand_in_for
-from yoao.core.heads import RULED_OUT, Unsquash
 from yoao.core.network import Network
 from yoao.core.norms import NORMS, dot, unit
 from yoao.core.rows import where
@@ -22,6 +20,9 @@ from yoao.core.threat import Threat
 from yoao.evaluation.black_box import MOST_DIFFERENCES, push_windows
 from yoao.evaluation.cascade import Cascade, accounted
 from yoao.evaluation.checks import MASKED_SHARE
+from yoao.tasks.classification.classifier import Classifier
+from yoao.tasks.classification.heads import RULED_OUT, Unsquash
+from yoao.tasks.classification.softmax import by_members
 
 SAMPLE = 12  # survivors, for a test of the gradients
 MASKING_ROWS = 12  # spread over four times as many of the closest survivors
@@ -68,7 +69,7 @@ class Escalation:
         suspect = bool(source.bypass or source.substitute or oracle.cost.bad_gradient.any())
         suspect = suspect or self.fails("misleading") or self.fails("unstable") or self.is_masked()
         if isinstance(network, Classifier) and network.averages and not source.substitute:
-            self.attack_with("each member", members=True)
+            self.attack_with("each member", own=by_members)
         if suspect and not (cascade.broken.all() or source.substitute):
             stand_in = stand_in_for(network, oracle.batch(self.problem.x))
             faithful = stand_in if stand_in and stand_in.agreement > FAITHFUL else source.stand_in

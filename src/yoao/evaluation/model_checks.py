@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from yoao.core.bypass import name_of
-from yoao.core.classifier import Classifier
 from yoao.core.diagnostics import Diagnostics
 from yoao.core.errors import NoGradientError
 from yoao.core.front_end import FAITHFUL
@@ -17,6 +16,7 @@ from yoao.core.network import VOTES
 from yoao.core.oracle import Oracle
 from yoao.core.problem import Problem
 from yoao.core.task import Request, Task
+from yoao.tasks.classification.classifier import Classifier
 
 # The share of the logits' spread by which a batch may move them. Dynamic quantisation stays under.
 MOST_COUPLING = 0.1

@@ -15,7 +15,7 @@ from yoao.core.goals import column
 from yoao.core.norms import TINY, dot
 from yoao.core.outputs import spread
 from yoao.core.problem import Problem
-from yoao.tasks.classification import ClassGoal
+from yoao.tasks.classification.task import ClassGoal
 
 # At √entries budgets, noise moves a plane as far as the worst change within the budget does.
 DISTANCE = 2

@@ -19,8 +19,6 @@ from yoao.attacks.build import check_range
 from yoao.attacks.pgd import ffgsm, random_start
 from yoao.attacks.pgd import pgd as pgd_attack
 from yoao.attacks.yoao import yoao as paper_step
-from yoao.core.auxiliary import logits_of_each_head
-from yoao.core.classifier import Classifier
 from yoao.core.errors import InputError
 from yoao.core.goals import NOT_FOOLED
 from yoao.core.network import Model, Network
@@ -29,7 +27,9 @@ from yoao.core.oracle import Oracle, Passes
 from yoao.core.problem import Problem
 from yoao.core.samples import Samples, working_dtype
 from yoao.core.threat import Threat
-from yoao.tasks.classification import ClassGoal, check_classes
+from yoao.tasks.classification.auxiliary import logits_of_each_head
+from yoao.tasks.classification.classifier import Classifier
+from yoao.tasks.classification.task import ClassGoal, check_classes
 from yoao.tasks.own_loss import HigherLoss, OwnLoss
 
 Bounds = tuple[float, float] | None

@@ -15,7 +15,6 @@ from yoao.attacks.config import AttackConfig, find_method
 from yoao.attacks.method import Method
 from yoao.attacks.runner import Runner
 from yoao.core import intervals
-from yoao.core.classifier import Classifier
 from yoao.core.errors import InputError
 from yoao.core.figures import budget_text
 from yoao.core.outcome import only
@@ -26,7 +25,8 @@ from yoao.runs.manifest import identify, manifest_of
 from yoao.store.finished import Run
 from yoao.store.images import save_image
 from yoao.store.results import as_text
-from yoao.tasks.classification import ClassGoal
+from yoao.tasks.classification.classifier import Classifier
+from yoao.tasks.classification.task import ClassGoal
 
 RECHECK_BATCH = 32  # small enough for any model that could be attacked
 MOST_BUDGETS = 64  # as for an evaluation

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from yoao.attacks.build import check_range
 from yoao.attacks.margin_pgd import climb, noise
-from yoao.core.classifier import Classifier
 from yoao.core.errors import InputError
 from yoao.core.heap import reusing_freed_memory
 from yoao.core.network import Network, set_mode
@@ -26,7 +25,8 @@ from yoao.core.tuning import has_fast_bfloat16
 from yoao.data.indexed import Indexed, random_split
 from yoao.losses import RECIPES
 from yoao.models.weights import with_weights
-from yoao.tasks.classification import ClassGoal, check_classes
+from yoao.tasks.classification.classifier import Classifier
+from yoao.tasks.classification.task import ClassGoal, check_classes
 from yoao.training import augment
 from yoao.training.config import TrainingConfig
 from yoao.training.loop import Loop, Schedule, memory_order

@@ -11,7 +11,6 @@ from torch import Tensor
 from yoao.attacks.build import build_problem, make_threat
 from yoao.attacks.config import AttackConfig, check_whole
 from yoao.attacks.method import Method, free
-from yoao.core.classifier import Classifier
 from yoao.core.errors import InputError
 from yoao.core.fitting import fitted
 from yoao.core.heap import reusing_freed_memory
@@ -26,7 +25,8 @@ from yoao.core.seeds import derived_seed, reseed
 from yoao.core.task import Request
 from yoao.core.threat import Threat
 from yoao.data.indexed import Indexed, random_split
-from yoao.tasks.classification import ClassGoal, Classification
+from yoao.tasks.classification.classifier import Classifier
+from yoao.tasks.classification.task import ClassGoal, Classification
 from yoao.training import augment
 from yoao.training.loop import Batches
 

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from yoao.core import intervals
-from yoao.core.classifier import Classifier
 from yoao.core.errors import AttackWarning
 from yoao.core.network import Model
 from yoao.core.result import Result
 from yoao.runs.api import attack
+from yoao.tasks.classification.classifier import Classifier
 
 # The authors' code runs these on normalised images, and never clips them.
 UNCLIPPED = "deepfool", "yoao", "yoao-released"

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from yoao.core.classifier import Classifier
 from yoao.core.errors import InputError
 from yoao.core.network import Model
 from yoao.core.progress import progress_bar
@@ -29,6 +28,7 @@ from yoao.runs.reproduction.experiments import MAX_ITERS, ONE_STEP, PRINTED, Sub
 from yoao.store.files import write_whole
 from yoao.store.identity import model_identity
 from yoao.store.run_folder import RunFolder
+from yoao.tasks.classification.classifier import Classifier
 
 IMAGENET_MODEL = "timm:resnet18.tv_in1k"
 # Test images for each measurement. An accurate model is large, so a quick run gives it fewer.

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from yoao.core.errors import InputError
-from yoao.core.heads import Head, Unsquash
 from yoao.core.network import Network
 from yoao.core.other_tasks import call_as_classifier
-from yoao.core.outputs import LastSquash, are_probabilities, contenders, find_scores, spread
+from yoao.core.outputs import are_probabilities, contenders, find_scores, spread
+from yoao.tasks.classification.heads import Head, Unsquash
+from yoao.tasks.classification.softmax import LastSquash
 
 
 def as_logits(scores: Tensor, dtype: torch.dtype) -> Tensor:

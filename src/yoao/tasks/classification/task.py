@@ -1,4 +1,4 @@
-"""One class for each input."""
+"""Classification as a task, and its goal."""
 
 import math
 from dataclasses import dataclass, replace
@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from yoao.core.classifier import Classifier
 from yoao.core.errors import InputError
 from yoao.core.goals import ALREADY_WRONG, INVALID, Goal, column, soft_maximum
 from yoao.core.network import Model, Normalize
@@ -18,8 +17,9 @@ from yoao.core.outputs import spread
 from yoao.core.problem import Problem
 from yoao.core.result import Result
 from yoao.core.task import Request, Task
-from yoao.tasks.normalization import better_normalization
-from yoao.tasks.quirks import allow_for_quirks
+from yoao.tasks.classification.classifier import Classifier
+from yoao.tasks.classification.normalization import better_normalization
+from yoao.tasks.classification.quirks import allow_for_quirks
 
 USUAL_ACCURACY = 0.7  # Under it, other normalisations are worth their passes in any job.
 SURE_LOG_ODDS = -35  # Beyond this, the gradient of the cross-entropy rounds to 0.

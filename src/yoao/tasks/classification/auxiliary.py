@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from yoao.core.classifier import Classifier, as_logits
 from yoao.core.network import Model
+from yoao.tasks.classification.classifier import Classifier, as_logits
 
 
 def split_heads(output: Any) -> tuple[Any, list[Tensor]]:

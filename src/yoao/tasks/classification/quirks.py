@@ -9,11 +9,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from yoao.core.classifier import Classifier
 from yoao.core.errors import InputError, brief
-from yoao.core.heads import Taps, Unsquash, find_head
 from yoao.core.oracle import Oracle
 from yoao.core.outputs import spread
+from yoao.tasks.classification.classifier import Classifier
+from yoao.tasks.classification.heads import Taps, Unsquash, find_head
 
 ROWS, ROWS_ALONE = 4, 2
 REPEATS = 3  # further passes, which catch a model that draws only now and then
