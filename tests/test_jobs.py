@@ -399,3 +399,11 @@ HELP = "import sys; from yoao.cli.app import app; print({'torch'} & set(sys.modu
 
 def test_calls_without_a_folder_and_the_help_import_nothing_heavy():
     assert [process.stdout for process in in_processes(LIGHT, HELP)] == ["set()\n"] * 2
+
+
+@pytest.mark.parametrize("folder", ["evaluate", "train/evaluation"])
+def test_an_evaluation_of_the_first_release_opens_with_a_doubt(folder):
+    path = Path(__file__).parent / "stored/1" / folder
+    evaluation = yoao.load_run(path)
+    assert evaluation.robust_accuracy == runs.summary(path)["robust_accuracy"]
+    assert not evaluation.reliable and "earlier search" in evaluation.verdict

@@ -168,12 +168,8 @@ class ChunkRun:
         before, self._clock = self._clock, time.perf_counter()
         seconds = (self._clock - before) / self.job.group.size
         # After its images, so that a row never names a missing file.
-        piece = {
-            "rows": [*map(as_text, rows)],
-            "findings": asdict(outcome.diagnostics),
-            "seconds": seconds,
-        }
-        self.folder.store_piece(start, piece | {"details": outcome.details})
+        piece = {"rows": [*map(as_text, rows)], "findings": asdict(outcome.diagnostics)}
+        self.folder.store_piece(start, piece | {"seconds": seconds, "details": outcome.details})
 
     def _assemble(self) -> None:
         folder, parts, seconds = self.folder, [], 0.0

@@ -11,11 +11,14 @@ import torch
 from torch import Tensor
 
 from yoao.core import result as core
+from yoao.core.diagnostics import Diagnostics
 from yoao.core.errors import InputError
 from yoao.core.figures import budget_text
 from yoao.core.records import OBJECT_COUNTS, Box
 from yoao.data.depth import SHALLOW
 from yoao.evaluation.checks import Check
+from yoao.evaluation.config import EvaluationConfig
+from yoao.evaluation.verdict import judge
 from yoao.report.evaluation import plot_evaluation
 from yoao.report.plots import DISTANCE_SLACK
 from yoao.runs.examples import Examples, ReadInputs, places_of
@@ -308,6 +311,7 @@ def result_of(
         count, bounds = summary["fooled"] + summary["not_fooled"], bounds and tuple(bounds)
         return Universal(run.perturbation, *rates, count, bounds, **threat_of(run), _run=run)
     if command == "evaluate":
+        run = run if "accepted" in summary else judged_again(run)
         return evaluation_of(run, result_of(as_attack(run), inputs), nearest)
     fields = vars(run.result) if run.result else stored_fields(run, inputs)
     if command == "detect":
@@ -348,26 +352,27 @@ def stored_fields(run: Run, inputs: ReadInputs | None) -> dict[str, Any]:
     }
 
 
+def judged_again(run: Run) -> Run:
+    """An evaluation of the first release, under today's checks, which doubt its search."""
+    settings, summary = run.settings, run.summary
+    plan = EvaluationConfig.resolve(
+        settings["norm"], settings["budgets"], settings["effort"], *summary["thresholds"],
+        bounds=settings["bounds"],
+    )  # fmt: skip
+    figures = judge(run.records, Diagnostics(**summary["findings"]), plan)
+    return replace(run, summary=summary | figures)
+
+
 def evaluation_of(
     run: Run, result: Result, nearest: Callable[[Result], Tensor] | None
 ) -> Evaluation:
     summary = run.summary
-    plain = (
-        "verdict",
-        "reliable",
-        "passed",
-        "clean_accuracy",
-        "robust_accuracy",
-        "eight_bit",
-        "stages",
-    )
-    fields = {name: summary[name] for name in plain}
+    plain = "verdict", "reliable", "passed", "clean_accuracy", "robust_accuracy", "eight_bit"
+    fields = {name: summary[name] for name in (*plain, "stages", "median_distance")}
     fields |= {n: summary[n] and tuple(summary[n]) for n in ("clean_interval", "robust_interval")}
     return Evaluation(
         **fields, **threat_of(run), result=result,
         budgets={line["eps"]: line["robust_accuracy"] for line in summary["budgets"]},
-        # The first release gave one with budgets too, where it is not the least distance.
-        median_distance=None if summary["budgets"] else summary["median_distance"],
         checks=[Check(**check | {"inputs": list(check["inputs"])}) for check in summary["checks"]],
         _nearest=cache(partial(nearest, result)) if nearest and summary["budgets"] else None,
         _run=run,

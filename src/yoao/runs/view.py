@@ -82,11 +82,8 @@ def part_of(run: Run, places: Sequence[int]) -> Run:
     """A run of just these inputs, whose records are in memory. Its time is their share."""
     assert isinstance(run.records, Sequence)
     whole, records = run.summary, [run.records[place] for place in places]
-    labelled, seconds = (
-        whole["clean_accuracy"] is not None,
-        whole["seconds_per_image"] * len(records),
-    )
-    summary = summarize(records, labelled, seconds) | {"notes": whole["notes"]}
+    labelled, seconds = whole["clean_accuracy"] is not None, whole["seconds_per_image"]
+    summary = summarize(records, labelled, seconds * len(records)) | {"notes": whole["notes"]}
     # It must not pass for the whole run, to be resumed or to be compared with another.
     identity = run.manifest.get("identity", {})
     choice = hashlib.sha256(repr([identity.get("choice"), *places]).encode()).hexdigest()

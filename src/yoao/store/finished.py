@@ -81,7 +81,7 @@ class Run:
             self._copy(self.folder, folder)
         else:
             self._write_files(folder)
-        folder.finish(self.summary)
+        folder.finish(self.folder.summary() if self.folder else self.summary)
 
     def _copy(self, source: RunFolder, folder: RunFolder) -> None:
         assert isinstance(self.images, StoredFiles)

@@ -33,7 +33,8 @@ from yoao.training.loop import Loop, Schedule, memory_order
 
 FROM_SCRATCH, FINE_TUNING = 4e-3, 3e-4  # the peak learning rates
 RAMP = 0.3  # the share of the steps over which the budget grows from 0
-SHORTEST_RAMP, STEPS_AT_ONCE = 40, 20
+SHORTEST_RAMP = 40  # steps, so that a short run too learns something before the budget comes
+STEPS_AT_ONCE = 20  # between looks at the loss, each of which makes a GPU wait
 COLLAPSE = 0.2  # a fall in robust accuracy that is catastrophic, as in Wong et al. 2020
 
 

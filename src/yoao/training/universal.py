@@ -31,7 +31,7 @@ from yoao.training import augment
 from yoao.training.loop import Batches
 
 STEPS_INSIDE = "once", "tight", "deepfool", "superdeepfool", "yoao", "yoao-released"
-BATCH = 16
+BATCH = 16  # small, so that a given number of passes gives v many steps
 EPOCHS, FEWEST_STEPS, MOST_STEPS = 8, 300, 2500  # by default, for the gradient method
 CAP, USUAL_SPREAD = 9, 25  # the loss's cap, on logits scaled to that spread
 
