@@ -180,13 +180,13 @@ def build_problem(
     else:
         clean, _ = cached(cache, "clean", x, unset, lambda r: (oracle.outputs(x[r], r), x[r, :0]))
     noise: Tensor | float = 0.0
-    if oracle.classifier.randomised:
+    if oracle.network.randomised:
         draws = oracle.draws(x, rows, VOTES)
         clean = torch.stack(draws).mean(0) if isinstance(clean, Tensor) else clean
         goal = task.goal(clean, request)
         noise = NOISE_ALLOWANCE * torch.stack([lead(goal, z) for z in draws]).std(0)
     clean[where(~finite)] = torch.nan
-    goal = replace(task.goal(clean, request), guard=oracle.classifier.guard(clean) + noise)
+    goal = replace(task.goal(clean, request), guard=oracle.network.guard(clean) + noise)
     return Problem(oracle, goal, threat, clean, gradient, rows, Verdicts.none(x, clean), cache)
 
 

@@ -16,7 +16,7 @@ AttackFunction = Callable[..., Tensor]
 class CountingModel(nn.Module):
     def __init__(self, problem: Problem) -> None:
         super().__init__()
-        self.classifier, self.forwards, self.backwards = problem.oracle.classifier, 0, 0
+        self.network, self.forwards, self.backwards = problem.oracle.network, 0, 0
         self.eval()
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -24,7 +24,7 @@ class CountingModel(nn.Module):
         if inputs.requires_grad and torch.is_grad_enabled():
             inputs = inputs.view_as(inputs)
             inputs.register_hook(self._count_gradient)
-        return self.classifier(inputs)
+        return self.network(inputs)
 
     def _count_gradient(self, gradient: Tensor) -> Tensor:
         self.backwards += len(gradient)

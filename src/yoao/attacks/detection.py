@@ -37,7 +37,7 @@ def detection_settings(
 
 
 class DetectionRunner(Runner):
-    classifier: Detector
+    network: Detector
 
     def __init__(
         self, detector: Any, data: ImageSet, annotations: Annotations | None,
@@ -51,8 +51,8 @@ class DetectionRunner(Runner):
             )
         self.annotations, self.mask = annotations, mask
         super().__init__(detector, data, None, replace(settings, task=aim))
-        if self.classifier.dtype is None:  # Without weights to go by, the images stay put.
-            self.classifier.device = data.pixels([0]).device
+        if self.network.dtype is None:  # Without weights to go by, the images stay put.
+            self.network.device = data.pixels([0]).device
 
     def build_problem(self, samples: Samples) -> Problem:
         chunk = super().build_problem(replace(samples, labels=None))
@@ -60,7 +60,7 @@ class DetectionRunner(Runner):
         if self.annotations and chunk.goal.valid(chunk.clean).all():
             name = self.data.ids[samples.start]
             self.annotations.images[samples.start].check_size(name, samples.inputs.shape)
-            self.annotations = self.annotations.labelled_for(*self.classifier.classes)
+            self.annotations = self.annotations.labelled_for(*self.network.classes)
         if not isinstance(self.mask, str):
             return chunk
         (goal,) = chunk.goal.images

@@ -101,7 +101,7 @@ def climb(
         Closest.at_inputs(problem, worst=True),
         STEP_SIZES[problem.threat.norm.name],
     )
-    noisy = problem.oracle.classifier.randomised
+    noisy = problem.oracle.network.randomised
     steps, mean = steps * (noisy_steps if noisy else 1), torch.zeros_like(start)
     done = [number / max(steps - 1, 1) for number in range(steps)]
 

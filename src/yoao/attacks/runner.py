@@ -61,13 +61,13 @@ class Runner:
             raise InputError("This model is an object detector; use detect.")
         self.count = count_inputs(data)
         device = data.device if isinstance(data, Tensor) else torch.device("cpu")
-        self.classifier = self.task.network(model, settings.normalize, device)
+        self.network = self.task.network(model, settings.normalize, device)
         self.own_sizes = isinstance(data, ImageSet) and data.own_sizes
         if self.own_sizes and data.loader:
-            self.classifier.resize = ThroughLoader(data.loader, data.bounds)
+            self.network.resize = ThroughLoader(data.loader, data.bounds)
         self.substitute = None
         if settings.substitute is not None:
-            self.substitute = self.classifier.alongside(settings.substitute)
+            self.substitute = self.network.alongside(settings.substitute)
         self.fixed_chunk_size = 1 if self.own_sizes else None
         self.oracle: Oracle | None = None
         self.cache: Cache | None = None
@@ -76,8 +76,8 @@ class Runner:
         """Hands over each chunk, or those of an ImageSet that begin at `starts`. None is kept."""
         stream = chunks(self.data, self.labels, self.chunk_size, starts)
         with ExitStack() as stack:
-            for classifier in filter(None, (self.substitute, self.classifier)):
-                stack.enter_context(classifier.borrowed(self.settings.seed))
+            for network in filter(None, (self.substitute, self.network)):
+                stack.enter_context(network.borrowed(self.settings.seed))
             stack.enter_context(reusing_freed_memory(large_blocks=not self.own_sizes))
             for samples in stream:
                 outcome = self.solve(samples)
@@ -94,7 +94,7 @@ class Runner:
 
     def chunk_size(self, entries: int) -> int:
         """Several batches, so that passes stay full while finished rows leave."""
-        budget, most = (2**26, 8192) if self.classifier.device.type == "cuda" else (5 << 20, 512)
+        budget, most = (2**26, 8192) if self.network.device.type == "cuda" else (5 << 20, 512)
         size = min(2 ** int(math.log2(max(budget // entries, 1))), most)
         return self.fixed_chunk_size or max(size, self.settings.batch_size or 1)
 
@@ -133,7 +133,7 @@ class Runner:
             "not finite": result.status.count("invalid"),
             "bad gradient": int(misled[chunk.attackable()].sum()),
         }
-        notes = [*self.classifier.notes, *filter(None, [self.settings.budget_warning()])]
+        notes = [*self.network.notes, *filter(None, [self.settings.budget_warning()])]
         found = Diagnostics(counts, notes)
         if isinstance(self.data, ImageSet):
             causes, ids = self.data.unreadable, self.data.ids[samples.places]
@@ -143,7 +143,7 @@ class Runner:
         return found
 
     def build_problem(self, samples: Samples) -> Problem:
-        settings, device = self.settings, self.classifier.device
+        settings, device = self.settings, self.network.device
         if settings.method.needs_images:
             check_images(settings.name, samples.inputs.shape[1:])
         threat = self._threat(samples)
@@ -157,7 +157,7 @@ class Runner:
             Cost.zero(len(places), device),
         )
         if self.oracle is None or self.own_sizes:
-            oracle = Oracle(self.classifier, samples.inputs.shape[1:], settings.batch_size)
+            oracle = Oracle(self.network, samples.inputs.shape[1:], settings.batch_size)
             # Always on the first inputs, so that a resumed run or another worker is set up alike.
             later = samples.start and not self.own_sizes
             head = self._threat(self.data.read(slice(SET_UP_ROWS))) if later else threat
@@ -180,9 +180,9 @@ class Runner:
 
     def fitted(self, oracle: Oracle, x: Tensor, head: Threat) -> Oracle:
         settings, count = self.settings, 1 if self.own_sizes else self.count or 100 * len(head.x)
-        if self.classifier.coupling:
+        if self.network.coupling:
             return oracle.using(batch_size=1)
-        if not self.classifier.tunable:
+        if not self.network.tunable:
             return oracle
         half, fit_batch = settings.precision == "auto", settings.batch_size is None
         return fitted(oracle, x, count, settings.method.gradients, half, fit_batch)
@@ -191,7 +191,7 @@ class Runner:
         return chunk_mask(self.settings.mask, samples.inputs.shape[1:], samples.places, self.count)
 
     def _threat(self, samples: Samples) -> Threat:
-        device, dtype = self.classifier.device, working_dtype(samples.inputs)
+        device, dtype = self.network.device, working_dtype(samples.inputs)
         x = samples.inputs.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
         mask = self.mask_of(samples)
         mask = None if mask is None else mask.to(device, copy=True)

@@ -21,7 +21,7 @@ def fitted(
     oracle: Oracle, x: Tensor, count: int, gradients: int, allow_half: bool, fit_batch: bool
 ) -> Oracle:
     """For `count` inputs like `x`, of which each takes about so many `gradients`."""
-    network, few = oracle.classifier, count * max(gradients, 1) <= FEWEST_PASSES
+    network, few = oracle.network, count * max(gradients, 1) <= FEWEST_PASSES
     safe = Oracle(network, oracle.shape, None).batch_size
     if few or count * max(gradients // 4, 1) <= safe:
         return oracle

@@ -53,15 +53,15 @@ class Cost:
 class Oracle:
     """Takes and returns flat rows; `rows` says whose account in `cost` a pass goes to.
 
-    `classifier` gives every verdict, and `source` says how gradients are taken.
+    `network` gives every verdict, and `source` says how gradients are taken.
     """
 
     def __init__(
-        self, classifier: Network, shape: torch.Size, batch_size: int | None,
+        self, network: Network, shape: torch.Size, batch_size: int | None,
         source: GradientSource | None = None,
     ) -> None:  # fmt: skip
-        self.classifier, self.shape, self.source = classifier, shape, source or GradientSource()
-        self.cost, self._source_works = Cost.zero(0, classifier.device), False
+        self.network, self.shape, self.source = network, shape, source or GradientSource()
+        self.cost, self._source_works = Cost.zero(0, network.device), False
         # Small enough for any model, until it has been measured.
         self.batch_size = batch_size or min(max(2**16 // math.prod(shape), 4), 64)
 
@@ -79,7 +79,7 @@ class Oracle:
     def draw(self, x: Tensor, rows: Tensor) -> Output:
         """The answer of one pass."""
         self.cost.charge(rows)
-        return self._in_batches(lambda part: (self.classifier(self.batch(x[part])),), len(x))[0]
+        return self._in_batches(lambda part: (self.network(self.batch(x[part])),), len(x))[0]
 
     def draws(self, x: Tensor, rows: Tensor, count: int) -> list[Output]:
         return [self.draw(x, rows) for _ in range(count)]
@@ -96,7 +96,7 @@ class Oracle:
         def run(part: slice) -> Passes:
             with torch.enable_grad():
                 inputs = x[part].detach().requires_grad_()
-                output = self.source.around(self.classifier, smoothing)(self.batch(inputs))
+                output = self.source.around(self.network, smoothing)(self.batch(inputs))
                 values = objective(output, part)
                 columns = values.unbind(1) if values.ndim == 2 else [values]
                 found = [input_gradient(c.sum(), inputs, c is not columns[-1]) for c in columns]
@@ -118,14 +118,14 @@ class Oracle:
     def _expected(self, draw: Callable[[], tuple[Any, ...]], draws: int) -> tuple[Any, ...]:
         """Expectation over transformation (Athalye et al. 2018), as a running mean."""
         means = draw()
-        for drawn in range(2, draws + 1) if self.classifier.randomised else ():
+        for drawn in range(2, draws + 1) if self.network.randomised else ():
             means = tuple(old.lerp(new, 1 / drawn) for old, new in zip(means, draw(), strict=True))
         return means
 
     def _by_any_source(self, draw: Callable[[], Passes], x: Tensor) -> Passes:
         """Until some gradient has come through, a dead or missing one brings in the fallbacks."""
         first, failures, passes = self.source, list[Exception](), None
-        for source in first.and_its_fallbacks(self.classifier, self.batch(x)):
+        for source in first.and_its_fallbacks(self.network, self.batch(x)):
             self.source = source
             try:
                 passes = draw()
@@ -136,7 +136,7 @@ class Oracle:
                 continue
             if self._source_works or passes[1].any():
                 if not self._source_works:
-                    self.classifier.notes |= dict.fromkeys(source.note())
+                    self.network.notes |= dict.fromkeys(source.note())
                 self._source_works = True
                 return passes
         self.source = first

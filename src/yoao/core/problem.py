@@ -176,7 +176,7 @@ class Problem:
 
         For a randomised model it is the middle one of many fresh draws, by the margin.
         """
-        if self.oracle.classifier.randomised:
+        if self.oracle.network.randomised:
             draws = self.oracle.draws(points, self.rows, VOTES)
             middle = torch.stack([self.goal.margin(z) for z in draws]).median(0).indices
             for number in middle.unique().tolist():

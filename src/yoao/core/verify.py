@@ -23,7 +23,7 @@ def verify(
     """
     problem = chunk[attacked]
     # The search's allowance for a randomised model's noise is no part of the verdict.
-    guard = chunk.oracle.classifier.guard(chunk.clean)[attacked] * (claimed is None)
+    guard = chunk.oracle.network.guard(chunk.clean)[attacked] * (claimed is None)
     goal, points = replace(problem.goal, guard=guard), problem.threat.project(candidates)
     valid = candidates.sum(1).isfinite()
     allowed = valid & problem.threat.allows(points)

@@ -189,7 +189,7 @@ class Cascade:
 
     @property
     def randomised(self) -> bool:
-        return self.problem.oracle.classifier.randomised
+        return self.problem.oracle.network.randomised
 
     def closest(self, count: int) -> Tensor:
         """The survivors with the least lead left."""

@@ -29,6 +29,6 @@ def nearest_distances(
     evaluator.run(lambda outcome: parts.append(outcome.result))
     again = Result.joined(parts)
     same = torch.allclose(again.clean_confidence, result.clean_confidence[rows], atol=0.1)
-    if not (same or evaluator.classifier.randomised):
+    if not (same or evaluator.network.randomised):
         raise InputError("The model has changed since it was evaluated; evaluate it again.")
     return result.distance.masked_scatter(rows, again.distance.minimum(result.distance[rows]))

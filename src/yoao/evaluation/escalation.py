@@ -65,7 +65,7 @@ class Escalation:
         """Takes each source of gradients that there is cause for. Says if they are suspect."""
         cascade, oracle = self.cascade, self.oracle
         self.attack()
-        source, network = oracle.source, oracle.classifier
+        source, network = oracle.source, oracle.network
         suspect = bool(source.bypass or source.substitute or oracle.cost.bad_gradient.any())
         suspect = suspect or self.fails("misleading") or self.fails("unstable") or self.is_masked()
         if isinstance(network, Classifier) and network.averages and not source.substitute:
@@ -117,7 +117,7 @@ class Escalation:
         """Whether the model's real response near the inputs is as the gradient says."""
         problem = self.cascade.problem[rows]
         logits = problem.oracle.outputs(problem.x, problem.rows)
-        margin, rounding = problem.goal.margin(logits), problem.oracle.classifier.guard(logits)
+        margin, rounding = problem.goal.margin(logits), problem.oracle.network.guard(logits)
         gradient = problem.margin_gradient(problem.x)[1]
 
         def kept_promise(share: float) -> Tensor:
@@ -163,7 +163,7 @@ class Escalation:
         survivors = where(~cascade.broken)
         self.left["untied"] = survivors, cascade.best.score[survivors] >= 1
         saturated = at_a_floor(self.problem.clean)
-        if isinstance(getattr(self.oracle.classifier, "head", None), Unsquash):
+        if isinstance(getattr(self.oracle.network, "head", None), Unsquash):
             saturated |= at_a_floor(-self.problem.clean, least_share=0)
         self.left["saturated"] = survivors, saturated[survivors]
         rows = survivors[: SAMPLE // 2]

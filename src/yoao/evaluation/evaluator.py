@@ -84,7 +84,7 @@ class Evaluator(Runner):
                 substitute=self.substitute, view=None, bypass=False, stand_in=None
             )
             self.of_model.counts |= {"failed/no gradient": 0, "failed/inexact": 0}
-            self.classifier.notes["The model has no gradient, so the substitute's was used."] = None
+            self.network.notes["The model has no gradient, so the substitute's was used."] = None
         if not self.has_gradients and not self.plan.budgets:
             raise InputError(
                 "The model gives no gradient, which the whole curve needs; give a budget as eps, "
@@ -141,7 +141,7 @@ class Evaluator(Runner):
     def _verified(
         self, chunk: Problem, attacked: Tensor, breaks: Breaks, found: Diagnostics
     ) -> Result:
-        claimed, randomised = breaks.budget.isfinite(), self.classifier.randomised
+        claimed, randomised = breaks.budget.isfinite(), self.network.randomised
         chunk.verdicts.points.fill_(math.nan)
         # One fresh vote decides on every best point of a randomised model, as luck picked the last.
         result, _ = verify(chunk, attacked, breaks.points, claimed | randomised)
@@ -169,7 +169,7 @@ class Evaluator(Runner):
                 cascade = self._attack_at(problem.within(threat)[rows], found, f"@{eps!r}")
                 breaks.take_from(cascade, rows, eps)
             rows = where(breaks.budget == eps)
-        if len(rows := where(breaks.budget.isfinite())) and not self.classifier.randomised:
+        if len(rows := where(breaks.budget.isfinite())) and not self.network.randomised:
             with accounted("weakest inputs", problem, found):
                 margins = problem.goal.margin(problem.clean)[rows]
                 rows = rows[margins.argsort()[:WEAKEST]].sort().values
@@ -216,7 +216,7 @@ class Evaluator(Runner):
         grid = make_threat(
             chunk.x, chunk.threat.mask, replace(self.settings, eps=None, levels="auto")
         )
-        if not grid.levels or self.classifier.randomised:
+        if not grid.levels or self.network.randomised:
             return result, None
         points, holds = result.adversarial.flatten(1).clone(), torch.zeros_like(result.success)
         for eps in self.plan.budgets or [None]:

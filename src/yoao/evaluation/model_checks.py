@@ -36,7 +36,7 @@ class Differentiating(TorchFunctionMode):
 
 def examine_model(oracle: Oracle, x: Tensor, task: Task) -> Diagnostics:
     """From a few inputs, on an oracle that allows for the model's quirks already."""
-    found, classifier = Diagnostics(), oracle.classifier
+    found, classifier = Diagnostics(), oracle.network
     rows = torch.arange(len(x), device=x.device)
 
     def record(check: str, failed: bool) -> None:

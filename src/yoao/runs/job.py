@@ -267,7 +267,7 @@ class Job:
         )
 
     def placed(self, runner: R) -> R:
-        for classifier in filter(None, (runner.classifier, runner.substitute)):
+        for classifier in filter(None, (runner.network, runner.substitute)):
             if classifier.dtype is None and self.input_device:
                 classifier.device = self.input_device
         return runner

@@ -91,7 +91,7 @@ def manifest_of(
             own["attack function"] = function_digest(settings)
         return own | identity()
 
-    return manifest(job, runner.classifier, described | more_settings, parts)
+    return manifest(job, runner.network, described | more_settings, parts)
 
 
 def input_format(inputs: Tensor) -> dict[str, Any]:

@@ -31,7 +31,7 @@ def open_cache(
     folder: Path, most_bytes: float, oracle: Oracle, head: Threat
 ) -> "GradientCache | None":
     """The cache for the oracle's model, unless its passes do not repeat. `head` has real inputs."""
-    classifier, model, x = oracle.classifier, oracle.classifier.model, head.x
+    classifier, model, x = oracle.network, oracle.network.model, head.x
     if not isinstance(model, nn.Module):
         raise InputError(
             "The cache cannot tell when a function's weights change; pass a torch.nn.Module."

@@ -133,7 +133,7 @@ class DetectorTrainer(Trainer):
         runner = self.attack(*self.held_out_scenes, STEPS_WATCHED if attack else 1)
         details: list[Any] = []
         runner.run(lambda outcome: details.append(outcome.details))
-        self.known_classes = runner.classifier.classes
+        self.known_classes = runner.network.classes
         self.annotations = self.annotations.labelled_for(*self.known_classes)
         self.classes, done = 1, figures_of(details, (), runner.annotations, 0.5)
         return done["map_clean"] or 0.0, done["map_attacked"] or 0.0

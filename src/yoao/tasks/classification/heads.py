@@ -38,6 +38,7 @@ class Taps(TorchFunctionMode):
         self.found: list[tuple[str, Tensor]] = []
         self.originals: list[Tensor] = []
         self._swapped: Tensor | None = None
+        self._earlier: set[str] = set()  # the steps that made those scores, and may do so again
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -46,9 +47,11 @@ class Taps(TorchFunctionMode):
         for value in filter(self._fits, tree_leaves(call)):
             if self.swap and self.swap[0] == len(self.found):
                 self._swapped = value.clone()
+                self._earlier = {name for name, z in self.found if z.equal(value)} - {name_of(func)}
             self.found.append((name_of(func), value.clone()))  # A head may work in place.
             self.originals.append(value)
-        args, kwargs = tree_map(self._replaced, call) if self.swap else call
+        swapping = self.swap and name_of(func) not in self._earlier
+        args, kwargs = tree_map(self._replaced, call) if swapping else call
         return func(*args, **kwargs)
 
     def _replaced(self, value: Any) -> Any:

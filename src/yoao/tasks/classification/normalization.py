@@ -55,7 +55,7 @@ def better_normalization(chunk: Problem, labels: Tensor) -> str | None:
 
 def changes(chunk: Problem) -> Iterator[tuple[str, Change]]:
     """Each with the words for it. What the caller declared is applied after it."""
-    classifier, channels = chunk.oracle.classifier, chunk.oracle.shape[0]
+    classifier, channels = chunk.oracle.network, chunk.oracle.shape[0]
 
     def normalising(statistics: Any) -> Change:
         mean, std = (torch.as_tensor(values).to(chunk.x).view(-1, 1, 1) for values in statistics)

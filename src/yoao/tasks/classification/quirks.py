@@ -34,7 +34,7 @@ HEAD_NOTE = (
 def allow_for_quirks(
     oracle: Oracle, x: Tensor, labelled: bool, find_heads: bool, thorough: bool
 ) -> None:
-    classifier, x = oracle.classifier, x[: min(ROWS, oracle.batch_size)]
+    classifier, x = oracle.network, x[: min(ROWS, oracle.batch_size)]
     assert isinstance(classifier, Classifier)
     rows = torch.arange(len(x), device=x.device)
 
@@ -58,7 +58,7 @@ def allow_for_quirks(
 
 
 def check_repeatable(oracle: Oracle, x: Tensor, first: Tensor, repeats: int) -> None:
-    classifier, rows = oracle.classifier, torch.arange(len(x), device=x.device)
+    classifier, rows = oracle.network, torch.arange(len(x), device=x.device)
 
     def moved(logits: Tensor, unit: Callable[[Tensor], Tensor] = classifier.guard) -> float:
         before = first[: logits.shape[-2]]

@@ -112,7 +112,7 @@ class Classification(Task):
 
     def complete(self, outcome: Outcome, chunk: Problem, final: Tensor, thorough: bool) -> Outcome:
         samples, result, found = outcome.samples, outcome.result, outcome.diagnostics
-        classifier, offset = chunk.oracle.classifier, result.clean_class - result.label
+        classifier, offset = chunk.oracle.network, result.clean_class - result.label
         assert isinstance(classifier, Classifier)
         classifier.check_single_score(chunk.clean)
         for key, by in ("right", 0), ("right with -1", -1), ("right with 1", 1):
