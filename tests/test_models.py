@@ -212,5 +212,5 @@ def test_compiled_and_wrapped_modules(wrap):
 
 def test_a_batch_norm_without_statistics_is_named():
     model = nn.Sequential(nn.BatchNorm2d(3, track_running_stats=False), toys.linear())
-    with pytest.warns(yoao.AttackWarning, match="without running statistics"):
+    with pytest.warns(yoao.AttackWarning, match="rest of its batch"):
         yoao.attack(model, toys.images())

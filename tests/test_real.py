@@ -58,8 +58,11 @@ def test_imagenet_photos_from_the_command(tmp_path):
     )
     with (tmp_path / "results.csv").open() as file:
         rows = list(csv.DictReader(file))
-    model, (images, labels) = zoo.resnet18(), zoo.imagenet(slice(10))
-    assert [int(row["label"]) for row in rows] == labels.tolist()
+    model, (images, labels) = zoo.resnet18(), zoo.imagenet(slice(None))
+    # The folders are sorted by class, and each has one photo.
+    chosen = torch.isin(labels, torch.tensor([int(row["label"]) for row in rows]))
+    images, labels = images[chosen], labels[chosen]
+    assert [int(row["label"]) for row in rows] == labels.tolist() and labels.max() > 800
     for row, right in zip(rows, toys.classes(model, images) == labels, strict=True):
         assert row["status"] == ("fooled" if right else "already_wrong")
         if right:

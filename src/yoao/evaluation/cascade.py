@@ -72,10 +72,10 @@ class Cascade:
             self.attack("tight", BRIEF if isinstance(norm, L1) else USUAL, self.tight)
         exact, smoothed = partial(self.from_noise, 0, 0), partial(self.from_noise, SMOOTHING, 0)
         self.attack("exact gradients", USUAL, exact, self.best.leads)
-        self.attack("smoothed gradients", USUAL, smoothed, self.best.leads)
-        return self.persist(
-            {"polish": self.from_best, "restarts": exact, "smoothed restarts": smoothed}, DEAR
-        )
+        rough = self.attack("smoothed gradients", USUAL, smoothed, self.best.leads) >= 1
+        searches: dict[str, Search] = {"polish": self.from_best, "restarts": exact}
+        # Where smoothing finds what exact gradients miss, each restart is a new chance.
+        return self.persist(searches, DEAR, {"smoothed restarts": smoothed} if rough else {})
 
     def with_distant_planes(self, classes: Tensor) -> None:
         """Twice as many each time, while they help or the model is seen to consist of them."""
@@ -132,21 +132,27 @@ class Cascade:
         if from_scratch:
             self.attack("random search", QUERYING, partial(self.randomly, 0.6), length=10)
         narrow, wide = partial(self.randomly, 0.15), partial(self.randomly, 0.4)
-        searches: dict[str, Search] = {"random search": narrow, "wide random search": wide}
-        return self.persist(
-            searches | ({} if from_scratch else {"polish": self.from_best}), QUERYING
-        )
+        searches: dict[str, Search] = {"wide random search": wide}
+        searches |= {} if from_scratch else {"polish": self.from_best}
+        return self.persist(searches, QUERYING, {"random search": narrow})
 
-    def persist(self, searches: dict[str, Search], patience: Patience) -> Tensor:
-        """Takes the searches in turns. Says which rows fell in the last that is allowed."""
+    def persist(
+        self, searches: dict[str, Search], patience: Patience, lasting: dict[str, Search]
+    ) -> Tensor:
+        """Takes searches in turns: each while it pays, and the `lasting` ones while any does.
+
+        Says which rows fell in the last turn that is allowed.
+        """
         for turn in range(1, TURNS + 1):
             before, worthwhile = self.broken.clone(), min(WORTHWHILE * turn**2 / self.more, 0.99)
-            length = GROWTH**turn
-            yields = [
-                self.attack(name, patience, run, None, length) for name, run in searches.items()
-            ]
-            if max(yields) <= worthwhile:
+            paid = {
+                name
+                for name, search in (lasting | searches).items()
+                if self.attack(name, patience, search, None, GROWTH**turn) > worthwhile
+            }
+            if not paid:
                 break
+            searches = {name: search for name, search in searches.items() if name in paid}
         return self.broken & ~before
 
     def attack(
