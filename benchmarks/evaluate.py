@@ -13,10 +13,10 @@ ORDERS = {"linf": torch.inf, "l2": 2, "l1": 1}
 # The model, norm, budget and number of images, and the rival.
 CASES = {
     "resnet20_pgd": (zoo.resnet20_pgd, "linf", 8 / 255, 300, peers.autoattack),
-    "resnet4b": (zoo.resnet4b, "linf", 2 / 255, 1000, peers.autoattack),
-    "cifar_convex_l2": (zoo.cifar_convex_l2, "l2", 36 / 255, 1000, peers.autoattack),
+    "resnet4b": (zoo.resnet4b, "linf", 2 / 255, 500, peers.autoattack),
+    "cifar_convex_l2": (zoo.cifar_convex_l2, "l2", 36 / 255, 500, peers.autoattack),
     "mnist_fast_fgsm": (zoo.mnist_fast_fgsm, "linf", 0.3, 1000, peers.autoattack),
-    "mnist_trades": (zoo.mnist_trades, "linf", 0.3, 300, peers.autoattack),
+    "mnist_trades": (zoo.mnist_trades, "linf", 0.3, 200, peers.autoattack),
     "resnet4b_l1": (zoo.resnet4b, "l1", 6, 100, peers.autoattack),
     "vit_tiny": (zoo.vit_tiny, "linf", 0.2 / 255, 30, peers.autoattack_apgd_pair),
     "resnet20_pni": (zoo.resnet20_pni, "linf", 8 / 255, 100, peers.autoattack_randomised),

@@ -23,13 +23,17 @@ from yoao.evaluation.planes import Planes, class_slopes, labels_of
 from yoao.evaluation.ranking import Patience, go_down
 
 # Chosen on CIFAR-10 and MNIST test images from the 2,000th on. The dearer a try, the fewer.
-FIRST_STEPS, RIVAL_STEPS, STEPS, QUERIES = 6, 2, 16, 80
+FIRST_STEPS, RIVAL_STEPS, STEPS, QUERIES = 6, 2, 16, 56
 BRIEF = Patience(run=32, odds=0.01, sample=8)
 USUAL = Patience(run=16, odds=0.02, sample=6)
+THOROUGH = Patience(run=48, odds=0.1)
+WIDEST = Patience(run=128, odds=0.1)
 DEAR = Patience(run=8, odds=0.04)
 QUERYING = Patience(run=16, odds=0.04, sample=4)
 # Exact gradients are best in a small ball, and smoothed ones where the entries may move far.
 SMOOTHING = 2.0
+LESSER_DISCOUNT, LESSER_LENGTH = 0.1, 0.75
+NEAR_MISS, NEAR_MISS_LENGTH = 0.015, 6  # So little of a lead often falls to a long run.
 # A search is run again, each time so much longer, while it yields so many breaks.
 TURNS, GROWTH, WORTHWHILE = 4, 1.6, 0.2
 FIRST_PLANES, PLANES_A_CLASS, PLANE_ENTRIES = 16, 24, 2**18
@@ -72,10 +76,17 @@ class Cascade:
             self.attack("tight", BRIEF if isinstance(norm, L1) else USUAL, self.tight)
         exact, smoothed = partial(self.from_noise, 0, 0), partial(self.from_noise, SMOOTHING, 0)
         self.attack("exact gradients", USUAL, exact, self.best.leads)
+        if self.randomised:  # Its noise smooths the gradients, and makes each try a restart.
+            return self.persist({"polish": self.from_best}, DEAR, {})
+        self.attack("soft margin", THOROUGH, self.soft_margin_from_noise)
+        self.attack("lesser rivals", WIDEST, exact, self.lesser_rivals(), LESSER_LENGTH)
         rough = self.attack("smoothed gradients", USUAL, smoothed, self.best.leads) >= 1
         searches: dict[str, Search] = {"polish": self.from_best, "restarts": exact}
         # Where smoothing finds what exact gradients miss, each restart is a new chance.
-        return self.persist(searches, DEAR, {"smoothed restarts": smoothed} if rough else {})
+        late = self.persist(searches, DEAR, {"smoothed restarts": smoothed} if rough else {})
+        near = where(~self.broken & (self.best.score < NEAR_MISS * self.more))
+        self.attack_rows("near misses", near, exact, length=NEAR_MISS_LENGTH)
+        return late
 
     def with_distant_planes(self, classes: Tensor) -> None:
         """Twice as many each time, while they help or the model is seen to consist of them."""
@@ -210,10 +221,22 @@ class Cascade:
         taken = (1 - column(leads, strongest)).clamp(min=0) / column(rates, strongest)
         return (1 - taken[:, None] * rates).fmin(leads).where(leads.isfinite(), math.inf)
 
+    def lesser_rivals(self) -> Tensor:
+        """Their leads come mostly from attacks on others, so they are nearer than they look."""
+        leads = self.best.leads
+        least = leads.amin(1, keepdim=True)
+        return (least + (leads - least) * LESSER_DISCOUNT).where(leads > least, math.inf)
+
     def soft_margin(self, problem: Problem, rows: Tensor, _: Tensor, length: float) -> Closest:
         assert problem.first_gradient is not None
         start = problem.x if self.source else full_step(problem, problem.first_gradient)
         return climb(problem, start, math.ceil(FIRST_STEPS * length))
+
+    def soft_margin_from_noise(
+        self, problem: Problem, rows: Tensor, _: Tensor, length: float
+    ) -> Closest:
+        start, steps = problem.x + noise(problem), math.ceil(STEPS * LESSER_LENGTH * length)
+        return climb(problem, start, steps, smoothing=0.5)
 
     def from_input(self, problem: Problem, rows: Tensor, rivals: Tensor, length: float) -> Closest:
         """Its first step is exact on a linear model."""
@@ -227,8 +250,12 @@ class Cascade:
         self, smoothing: float, jitter: float, problem: Problem, rows: Tensor, rivals: Tensor,
         length: float,
     ) -> Closest:  # fmt: skip
-        start, steps = problem.x + noise(problem) / 2, math.ceil(STEPS * length)
-        return climb(problem, start, steps, rival=rivals, smoothing=smoothing, jitter=jitter)
+        # Exact gradients stick to a facet, so they start further out and take longer steps.
+        stride, steps = 1 if smoothing else 2, math.ceil(STEPS * length)
+        start = problem.x + stride * noise(problem) / 2
+        return climb(
+            problem, start, steps, rival=rivals, smoothing=smoothing, jitter=jitter, stride=stride
+        )
 
     def from_best(self, problem: Problem, rows: Tensor, rivals: Tensor, length: float) -> Closest:
         """On the model itself, since the last of a lead is under the tuned view's error."""

@@ -140,7 +140,7 @@ class Escalation:
         rows = rows[:: -(-len(rows) // MASKING_ROWS)]
         cascade.best.score[rows] = judged(self.problem[rows], cascade.best.points[rows]).score
         before = cascade.best.score[rows]
-        cascade.attack_rows("masking probe", rows, partial(cascade.randomly, 0.15), length=0.4)
+        cascade.attack_rows("masking probe", rows, partial(cascade.randomly, 0.15), length=0.57)
         gain = before - cascade.best.score[rows]
         self.left["masked"] = rows, torch.zeros_like(rows, dtype=torch.bool)
         return int((gain > MASKED_GAIN * (1 - before).clamp(min=0.1)).sum()) >= min(2, len(rows))

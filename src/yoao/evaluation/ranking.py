@@ -15,6 +15,7 @@ from yoao.core.rows import where
 
 # From some rows and a rival for each: the lead that a search left, and which rows it broke.
 Attempt = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+SMALLEST_WAVE = 12  # A nearly empty pass costs as much as a small one.
 NOISE = 1e-3  # A gain under this may be rounding.
 
 
@@ -47,8 +48,15 @@ def go_down(expected: Tensor, attempt: Attempt, patience: Patience) -> float:
         wanted = max(due, patience.run - failures)
         if not len(order) or (sampled and not wanted):
             return breaks + float((gains > nearest[:, None] + NOISE).sum()) / max(len(gains), 1)
-        if wanted:  # A nearly empty wave costs as much as a small one.
-            rows = order[: max(wanted, patience.run // 2)]
+        if wanted:
+            # A wave has one pair of a row, whose next may still be ahead of other rows' first.
+            pairs = waiting.flatten().topk(min(wanted, waiting.numel()), largest=False).values
+            rows = order[
+                : max(
+                    min(int((leads <= pairs[-1]).sum()), wanted),
+                    min(patience.run // 2, SMALLEST_WAVE),
+                )
+            ]
         else:
             rows = order[torch.randperm(len(order))[: patience.sample].to(order.device)]
         ordered, places = rows.sort()
