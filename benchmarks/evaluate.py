@@ -1,6 +1,7 @@
 """`yoao.evaluate` beside AutoAttack, and its gate on ordinary models. See docs/benchmarks.md."""
 
 from functools import partial
+from importlib import import_module
 
 import torch
 
@@ -16,7 +17,7 @@ CASES = {
     "resnet4b": (zoo.resnet4b, "linf", 2 / 255, 500, peers.autoattack),
     "cifar_convex_l2": (zoo.cifar_convex_l2, "l2", 36 / 255, 500, peers.autoattack),
     "mnist_fast_fgsm": (zoo.mnist_fast_fgsm, "linf", 0.3, 1000, peers.autoattack),
-    "mnist_trades": (zoo.mnist_trades, "linf", 0.3, 200, peers.autoattack),
+    "mnist_trades": (zoo.mnist_trades, "linf", 0.3, 100, peers.autoattack),
     "resnet4b_l1": (zoo.resnet4b, "l1", 6, 100, peers.autoattack),
     "vit_tiny": (zoo.vit_tiny, "linf", 0.2 / 255, 30, peers.autoattack_apgd_pair),
     "resnet20_pni": (zoo.resnet20_pni, "linf", 8 / 255, 100, peers.autoattack_randomised),
@@ -48,6 +49,9 @@ def compare(name, device):
     model = build().requires_grad_(False).to(device)
     images, labels = (values.to(device) for values in zoo.TEST_SETS[build](slice(count)))
     task = model, images, labels, norm, eps
+    # A first call imports its libraries.
+    yoao.attack(model, images[:2], labels[:2], method="pgd", progress=False)
+    import_module("pyautoattack")
     yield f"{name}, {count} images", "Robust accuracy", "Seconds", "Time ratio"
     evaluate = partial(yoao.evaluate, model, images, labels, norm=norm, eps=eps, progress=False)
     ours, our_time = scored(lambda: evaluate().result.adversarial, *task)

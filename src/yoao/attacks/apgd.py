@@ -37,15 +37,17 @@ def apgd(
     each_rival = loss == "targeted" and not problem.goal.targeted
     for rival in restarts * (list(strongest_rivals(problem, rivals).T) if each_rival else [None]):
         live = problem[rows]
-        aim = live.goal
-        if rival is not None and isinstance(aim, ClassGoal):
-            aim = replace(aim, targets=rival[rows])
+        aim = live.goal if rival is None else towards(live.goal, rival[rows])
         points[rows], fooled = run(
             live, aim, loss_of if loss == "ce" else ratio_loss, steps, early_stop
         )
         if not len(rows := rows[~fooled]):
             break
     return points
+
+
+def towards(goal: Goal, rivals: Tensor) -> Goal:
+    return replace(goal, targets=rivals) if isinstance(goal, ClassGoal) else goal
 
 
 def ratio_loss(goal: Goal, logits: Output) -> Tensor:

@@ -41,16 +41,16 @@ class DetectionRunner(Runner):
 
     def __init__(
         self, detector: Any, data: ImageSet, annotations: Annotations | None,
-        settings: AttackConfig, aim: DetectionTask, mask: Mask = None,
+        settings: AttackConfig, task: DetectionTask, mask: Mask = None,
     ) -> None:  # fmt: skip
         if isinstance(mask, str) and (
-            mask != "objects" or (aim.name == "fabricate" and aim.box is None)
+            mask != "objects" or (task.name == "fabricate" and task.box is None)
         ):
             raise InputError(
                 "The one mask with a name is 'objects', and for fabricate it needs a box."
             )
         self.annotations, self.mask = annotations, mask
-        super().__init__(detector, data, None, replace(settings, task=aim))
+        super().__init__(detector, data, None, replace(settings, task=task))
         if self.network.dtype is None:  # Without weights to go by, the images stay put.
             self.network.device = data.pixels([0]).device
 

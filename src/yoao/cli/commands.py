@@ -88,8 +88,8 @@ def detect(options: given.DetectOptions) -> None:
     classes = [name for part in options.classes or () for name in part.split(",")] or None
     with job_of("detect", options) as job:
         chosen = classes, options.targets, box, job.names, len(job.data)
-        aim = DetectionTask.resolve(options.goal, options.threshold, *chosen)
-        run_detection(job, settings, aim, options.mask)
+        task = DetectionTask.resolve(options.goal, options.threshold, *chosen)
+        run_detection(job, settings, task, options.mask)
     show(job)
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from yoao.attacks import apgd
 from yoao.attacks.margin_pgd import Closest, climb, full_step, gap_or_margin, judged, noise
 from yoao.attacks.tight import tight
 from yoao.core.diagnostics import Diagnostics
@@ -22,7 +23,7 @@ from yoao.evaluation.black_box import by_differences, push_windows
 from yoao.evaluation.planes import Planes, class_slopes, labels_of
 from yoao.evaluation.ranking import Patience, go_down
 
-# Chosen on CIFAR-10 and MNIST test images from the 2,000th on. The dearer a try, the fewer.
+# docs/benchmarks.md says how these were chosen. The dearer a try, the fewer.
 FIRST_STEPS, RIVAL_STEPS, STEPS, QUERIES = 6, 2, 16, 56
 BRIEF = Patience(run=32, odds=0.01, sample=8)
 USUAL = Patience(run=16, odds=0.02, sample=6)
@@ -32,10 +33,14 @@ DEAR = Patience(run=8, odds=0.04)
 QUERYING = Patience(run=16, odds=0.04, sample=4)
 # Exact gradients are best in a small ball, and smoothed ones where the entries may move far.
 SMOOTHING = 2.0
-LESSER_DISCOUNT, LESSER_LENGTH = 0.1, 0.75
+LESSER_DISCOUNT, LESSER_LENGTH = 0.1, 0.75  # on how far behind a lesser rival is; on its steps
+# The longest run, in tries for each survivor, so that a small job stays small.
+LESSER_TRIES, SPARSE_TRIES = 1.3, 3
+SHRINKING, SPARSE_STEPS = (3, 2), 60  # as in L1-APGD (Croce and Hein 2021)
 NEAR_MISS, NEAR_MISS_LENGTH = 0.015, 6  # So little of a lead often falls to a long run.
 # A search is run again, each time so much longer, while it yields so many breaks.
 TURNS, GROWTH, WORTHWHILE = 4, 1.6, 0.2
+# So many planes meet nearly every piece of a class that has three. The last bounds their memory.
 FIRST_PLANES, PLANES_A_CLASS, PLANE_ENTRIES = 16, 24, 2**18
 CLEAR_GAIN = 0.1  # of a lead
 
@@ -79,7 +84,17 @@ class Cascade:
         if self.randomised:  # Its noise smooths the gradients, and makes each try a restart.
             return self.persist({"polish": self.from_best}, DEAR, {})
         self.attack("soft margin", THOROUGH, self.soft_margin_from_noise)
-        self.attack("lesser rivals", WIDEST, exact, self.lesser_rivals(), LESSER_LENGTH)
+        self.attack(
+            "lesser rivals",
+            self.at_most(WIDEST, LESSER_TRIES),
+            exact,
+            self.lesser_rivals(),
+            LESSER_LENGTH,
+        )
+        if isinstance(norm, L1):  # Each few entries are a basin of their own.
+            for name, search in ("shrinking budget", self.shrinking), ("sparse steps", self.sparse):
+                every = self.lesser_rivals().minimum(self.best.leads)
+                self.attack(name, self.at_most(WIDEST, SPARSE_TRIES), search, every)
         rough = self.attack("smoothed gradients", USUAL, smoothed, self.best.leads) >= 1
         searches: dict[str, Search] = {"polish": self.from_best, "restarts": exact}
         # Where smoothing finds what exact gradients miss, each restart is a new chance.
@@ -91,7 +106,7 @@ class Cascade:
     def with_distant_planes(self, classes: Tensor) -> None:
         """Twice as many each time, while they help or the model is seen to consist of them."""
         problem, reference = self.problem, (labels := labels_of(self.problem)).mode().values
-        count, most = FIRST_PLANES, max(PLANE_ENTRIES // problem.x.shape[1], 1)
+        count, most = FIRST_PLANES, max(PLANE_ENTRIES // problem.x.shape[1], FIRST_PLANES)
         done, rows = 0, where(~self.broken)
         with accounted("distant planes", problem, self.diagnostics):
             own = Planes.at(problem[rows], problem.x[rows], labels[rows], reference)
@@ -221,6 +236,9 @@ class Cascade:
         taken = (1 - column(leads, strongest)).clamp(min=0) / column(rates, strongest)
         return (1 - taken[:, None] * rates).fmin(leads).where(leads.isfinite(), math.inf)
 
+    def at_most(self, patience: Patience, tries: float) -> Patience:
+        return replace(patience, run=min(patience.run, math.ceil(tries * (~self.broken).sum())))
+
     def lesser_rivals(self) -> Tensor:
         """Their leads come mostly from attacks on others, so they are nearer than they look."""
         leads = self.best.leads
@@ -256,6 +274,19 @@ class Cascade:
         return climb(
             problem, start, steps, rival=rivals, smoothing=smoothing, jitter=jitter, stride=stride
         )
+
+    def shrinking(self, problem: Problem, rows: Tensor, rivals: Tensor, length: float) -> Closest:
+        """From where larger budgets lead. No success within those ends their search."""
+        u, steps = problem.x + noise(problem), math.ceil(STEPS * LESSER_LENGTH * length)
+        never = replace(problem.goal, guard=100 * problem.goal.scale(problem.clean))
+        for factor in SHRINKING:
+            wider = replace(problem.aside(problem.threat.scaled(factor)), goal=never)
+            u = climb(wider, u, steps, rival=rivals).points
+        return climb(problem, u, steps, rival=rivals)
+
+    def sparse(self, problem: Problem, rows: Tensor, rivals: Tensor, length: float) -> Closest:
+        goal, steps = apgd.towards(problem.goal, rivals), math.ceil(SPARSE_STEPS * length)
+        return judged(problem, apgd.run(problem, goal, apgd.ratio_loss, steps, True)[0])
 
     def from_best(self, problem: Problem, rows: Tensor, rivals: Tensor, length: float) -> Closest:
         """On the model itself, since the last of a lead is under the tuned view's error."""

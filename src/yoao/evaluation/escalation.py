@@ -121,14 +121,14 @@ class Escalation:
         gradient = problem.margin_gradient(problem.x)[1]
 
         def kept_promise(share: float) -> Tensor:
-            near = problem.aside(scaled(problem.threat, share))
+            near = problem.aside(problem.threat.scaled(share))
             step = judged(near, full_step(near, gradient))
             promised = -dot(gradient, step.points - problem.x)
             return margin - problem.goal.margin(step.output) > KEPT_SHARE * promised - rounding
 
         # A staircase is flat over a short step, and a network bends over a long one.
         self.left["misleading"] = rows, ~(kept_promise(SHORT_STEP) | kept_promise(1))
-        tiny = problem.aside(scaled(problem.threat, 1e-3))
+        tiny = problem.aside(problem.threat.scaled(1e-3))
         moved = problem.goal.margin(judged(tiny, problem.x + noise(tiny)).output) - margin
         self.left["unstable"] = rows, moved.abs() > 0.1 * margin.abs() + rounding
 
@@ -179,7 +179,7 @@ class Escalation:
             return best.score >= lead
 
         reached = cascade.best.score[rows].clamp(min=0)
-        self.left["plateau"] = rows, stays_above(reached, scaled(threat, 4))
+        self.left["plateau"] = rows, stays_above(reached, threat.scaled(4))
         if threat.bounds and threat.mask is None:
             whole = replace(threat, norm=NORMS["linf"], eps=threat.span, radii=None)
             self.left["unbounded"] = rows, stays_above(0 * reached, whole)
@@ -190,10 +190,3 @@ def at_a_floor(logits: Tensor, least_share: float = 0.1) -> Tensor:
     lowest = logits == logits.where(logits > RULED_OUT, torch.inf).min()
     shared = (lowest.sum(0) >= max(least_share * len(logits), 3)) & ~lowest.all(0)
     return lowest[:, shared].any(1)
-
-
-def scaled(threat: Threat, factor: float) -> Threat:
-    """With another budget, and off the grid."""
-    assert threat.eps is not None
-    radii = None if threat.radii is None else factor * threat.radii
-    return replace(threat, eps=factor * threat.eps, radii=radii, levels=None)

@@ -51,12 +51,8 @@ def go_down(expected: Tensor, attempt: Attempt, patience: Patience) -> float:
         if wanted:
             # A wave has one pair of a row, whose next may still be ahead of other rows' first.
             pairs = waiting.flatten().topk(min(wanted, waiting.numel()), largest=False).values
-            rows = order[
-                : max(
-                    min(int((leads <= pairs[-1]).sum()), wanted),
-                    min(patience.run // 2, SMALLEST_WAVE),
-                )
-            ]
+            ahead = min(int((leads <= pairs[-1]).sum()), wanted)
+            rows = order[: max(ahead, min(patience.run // 2, SMALLEST_WAVE))]
         else:
             rows = order[torch.randperm(len(order))[: patience.sample].to(order.device)]
         ordered, places = rows.sort()

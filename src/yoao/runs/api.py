@@ -294,10 +294,10 @@ def detect(
     settings = detection_settings(goal, method, norm, eps, steps, options, levels=levels, seed=seed)
     running = out, overwrite, device, progress
     with job_of("detect", settings, model, images, annotations, *running, detects=True) as job:
-        aim = DetectionTask.resolve(
+        task = DetectionTask.resolve(
             goal, threshold, classes, targets, box, job.names, len(job.data)
         )
-        done = run_detection(job, settings, aim, mask)
+        done = run_detection(job, settings, task, mask)
     return delivered(done, images)
 
 

@@ -25,25 +25,25 @@ from yoao.tasks.detection.precision import figures_of
 from yoao.tasks.detection.task import DetectionTask
 
 
-def run_detection(job: Job, settings: AttackConfig, aim: DetectionTask, mask: Any = None) -> Done:
+def run_detection(job: Job, settings: AttackConfig, task: DetectionTask, mask: Any = None) -> Done:
     """`mask` is a tensor, a list of them, "objects", or the path of an image or a folder."""
     masks, sources = masks_of(job, mask)
     runner = DetectionRunner(
-        job.model, job.data, job.annotations, job.resolved(settings), aim, masks
+        job.model, job.data, job.annotations, job.resolved(settings), task, masks
     )
 
     def identity() -> dict[str, Any]:
         digests = b"".join(hashlib.sha256(content(source)).digest() for source in sources)
         own = {"mask": hashlib.sha256(digests).hexdigest()}
-        each = isinstance(aim.box, Tensor) and len(aim.box) > 1
-        return own | ({"list of boxes": tensor_digest(aim.box)} if each else {})  # type: ignore[arg-type]
+        each = isinstance(task.box, Tensor) and len(task.box) > 1
+        return own | ({"list of boxes": tensor_digest(task.box)} if each else {})  # type: ignore[arg-type]
 
     def manifest() -> dict[str, Any]:
-        box = aim.box if aim.box is None or isinstance(aim.box, str) else aim.box.squeeze(0)
+        box = task.box if task.box is None or isinstance(task.box, str) else task.box.squeeze(0)
         named = str(mask) if isinstance(mask, str | Path) else "from Python"
         return manifest_of(
-            job, runner, identity, goal=aim.name, threshold=aim.threshold, classes=aim.classes,
-            box=box, targets=aim.target, mask=None if mask is None else named,
+            job, runner, identity, goal=task.name, threshold=task.threshold, classes=task.classes,
+            box=box, targets=task.target, mask=None if mask is None else named,
         )  # fmt: skip
 
     def figures(diagnostics: Diagnostics, summary: dict[str, Any]) -> dict[str, Any]:
@@ -52,7 +52,7 @@ def run_detection(job: Job, settings: AttackConfig, aim: DetectionTask, mask: An
             pairs = zip(job.data.ids, run.details(), strict=True)
             boxes = (box for name, pair in pairs for box in boxes_of(name, pair, job.names))
             job.folder.write_table("detections.csv", map(as_text, boxes), columns_of(Box))
-        found = figures_of(run.details(), run.records(), annotations, aim.threshold)
+        found = figures_of(run.details(), run.records(), annotations, task.threshold)
         return found | {"no_objects": summary["count"] - sum(summary[key] for key in STATUSES)}
 
     return (run := ChunkRun(job, job.placed(runner), figures)).complete(manifest)
