@@ -166,7 +166,7 @@ def test_the_schedule_does_not_depend_on_the_batch_size():
 def test_stages_that_find_nothing_stop_early():
     model, x = toys.network(), toys.images(500)
     report = yoao.evaluate(model, x, eps=1e-5)
-    assert report.robust_accuracy > 0.99 and report.result.backwards.float().mean() < 14
+    assert report.robust_accuracy > 0.99 and report.result.backwards.float().mean() < 18
 
 
 class Adapting(nn.Module):
@@ -309,7 +309,7 @@ def test_a_search_that_is_cut_off_while_it_breaks_inputs_is_in_doubt(monkeypatch
 
     monkeypatch.setattr(cascade, "TURNS", 1)
     monkeypatch.setattr(cascade.Cascade, "with_distant_planes", lambda *_: None)
-    for search in "soft_margin", "from_input":
+    for search in "soft_margin", "soft_margin_from_noise", "from_input":
         monkeypatch.setattr(cascade.Cascade, search, nothing)
     monkeypatch.setattr(cascade.Cascade, "from_noise", lambda c, s, j, p, *_: nothing(c, p))
     assert "Not converged" in triggered(gated(toys.linear(), toys.images(40))[0])

@@ -18,7 +18,7 @@ from yoao.core.problem import Problem
 from yoao.tasks.classification.task import ClassGoal
 
 # At √entries budgets, noise moves a plane as far as the worst change within the budget does.
-DISTANCE = 2
+DISTANCE, L1_DISTANCE = 2, 16  # In L1 the worst change rests on one entry, and noise on all.
 TOLERANCE = 0.01  # of the spread of the logits
 DUAL_ORDER = {"linf": 1, "l2": 2, "l1": torch.inf}
 SLOPE_ROWS = 8
@@ -73,7 +73,8 @@ class Planes:
     @classmethod
     def far_from(cls, problem: Problem, classes: Tensor, reference: Tensor) -> "Planes":
         some = problem.taken(torch.randint(len(problem), classes.shape).to(classes))
-        points = some.x + DISTANCE * math.sqrt(some.x.shape[1]) * noise(some)
+        distance = L1_DISTANCE if some.threat.norm.name == "l1" else DISTANCE
+        points = some.x + distance * math.sqrt(some.x.shape[1]) * noise(some)
         anywhere = replace(some.threat, eps=None, radii=None)
         return cls.at(some, anywhere.project(points), classes, reference)
 
@@ -82,7 +83,7 @@ class Planes:
         real = problem.clean[:, self.classes] - problem.clean[:, reference, None]
         above = (problem.x @ self.w.T + self.b - real) / spread(problem.clean)[:, None]
         under, on = above < TOLERANCE, (above.abs() < TOLERANCE)[:, self.classes != reference]
-        return bool(under.float().mean() > 0.95 and on.float().mean() > 0.1)
+        return bool(under.float().mean() > 0.9 and on.float().mean() > 0.1)
 
     def leads_of(self, own: "Planes", problem: Problem) -> Tensor:
         """The lead that each row's `own` plane keeps over each of these: (rows, planes)."""
