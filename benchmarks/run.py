@@ -18,6 +18,7 @@ from zoo import RESULTS
 # Each has BENCHMARKS: by name, a function of the device that yields a header and then rows.
 FILES = (
     "comparisons",
+    "families",
     "sizes",
     "commands",
     "sketch",

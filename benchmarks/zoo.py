@@ -233,6 +233,18 @@ def vit_tiny():
     return imagenet_model("vit_tiny_patch16_224.augreg_in21k_ft_in1k", ((0.5,) * 3, (0.5,) * 3))
 
 
+def convnext_atto():
+    return imagenet_model("convnext_atto.d2_in1k")
+
+
+def mobilenetv3():
+    return imagenet_model("mobilenetv3_small_100.lamb_in1k")
+
+
+def resnet50_a1():
+    return imagenet_model("resnet50.a1_in1k")
+
+
 class Logits(nn.Module):
     def __init__(self, name):
         from transformers import AutoImageProcessor, AutoModelForImageClassification
@@ -254,13 +266,11 @@ def vit():
     return Logits("google/vit-base-patch16-224").eval()
 
 
-def mlp():
-    """Trained here, for two passes over MNIST."""
-    torch.manual_seed(0)
-    model = nn.Sequential(nn.Flatten(), nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
-    if not (file := RESULTS / "mlp.safetensors").exists():
-        (images, labels), adam = mnist(slice(None), "train"), torch.optim.Adam(model.parameters())
-        for rows in 2 * torch.randperm(len(images)).split(100):
+def trained_here(model, name, data, passes):
+    """Kept with the results, as it is trained only once."""
+    if not (file := RESULTS / f"{name}.safetensors").exists():
+        (images, labels), adam = data(), torch.optim.Adam(model.parameters())
+        for rows in passes * torch.randperm(len(images)).split(100):
             adam.zero_grad()
             F.cross_entropy(model(images[rows]), labels[rows]).backward()
             adam.step()
@@ -270,13 +280,41 @@ def mlp():
     return model.eval()
 
 
+def mlp():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Flatten(), nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
+    return trained_here(model, "mlp", lambda: mnist(slice(None), "train"), 2)
+
+
+def three_layers(name, activation):
+    torch.manual_seed(0)
+    layers = [Standardize(*IMAGENET_STATISTICS)]
+    for inputs, outputs in pairwise((3, 16, 32, 64)):
+        layers += [nn.Conv2d(inputs, outputs, 3, 2, 1), *activation(outputs)]
+    model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(1024, 10))
+    return trained_here(model, name, cifar10_training, 5)
+
+
+def small_cnn():
+    return three_layers("small_cnn", lambda channels: [nn.ReLU()])
+
+
+def gelu_cnn():
+    return three_layers("gelu_cnn", lambda channels: [nn.GroupNorm(4, channels), nn.GELU()])
+
+
 # The test sets are read without yoao, so that a fault in its loaders cannot flatter it.
 
 
-def cifar10(rows):
-    with np.load(data_root() / "cifar10" / "test.npz") as file:
+def cifar10(rows, name="test.npz"):
+    with np.load(data_root() / "cifar10" / name) as file:
         images, labels = torch.tensor(file["images"][rows]), torch.tensor(file["labels"][rows])
     return images.permute(0, 3, 1, 2).contiguous() / 255, labels
+
+
+def cifar10_training():
+    files = sorted((data_root() / "cifar10").glob("train-*.npz"))
+    return map(torch.cat, zip(*(cifar10(slice(None), file.name) for file in files), strict=True))
 
 
 def mnist(rows, part="t10k"):
@@ -304,7 +342,8 @@ TEST_SETS = {
     resnet20: cifar10, resnet56: cifar10, resnet4b: cifar10, cifar_lenet: cifar10,
     mnist_lenet: mnist, mnist_trades: mnist, mnist_fast_fgsm: mnist, cifar_convex_l2: cifar10,
     resnet18: imagenet, vgg16: imagenet, resnet50: imagenet, vit: imagenet, mlp: mnist,
-    resnet20_pgd: cifar10, resnet20_pni: cifar10, vit_tiny: imagenet,
+    resnet20_pgd: cifar10, resnet20_pni: cifar10, vit_tiny: imagenet, convnext_atto: imagenet,
+    mobilenetv3: imagenet, resnet50_a1: imagenet, small_cnn: cifar10, gelu_cnn: cifar10,
 }  # fmt: skip
 
 
