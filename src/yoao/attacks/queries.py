@@ -8,6 +8,7 @@ from torch import Tensor
 
 from yoao.core.best import Best
 from yoao.core.goals import Output
+from yoao.core.ledger import queries_left
 from yoao.core.problem import Problem
 from yoao.core.rows import where
 
@@ -30,12 +31,13 @@ def search_randomly(
     """Tries changes to the `best` points, and keeps in place each that lowers the score."""
     rows, asked, many = problem.all_rows(), 0, problem
     while asked < queries:
-        if early_stop and (fooled := best.score[rows] < 0).any():
-            rows, problem = rows[~fooled], problem[where(~fooled)]
+        left = queries_left(problem)
+        if (done := (left == 0) | ((best.score[rows] < 0) & early_stop)).any():
+            rows, problem, left = rows[~done], problem[where(~done)], left[~done]
             if not len(rows):
                 return
             many = problem
-        points = propose(problem, best.points[rows], asked)
+        points = propose(problem, best.points[rows], asked)[: len(rows) * int(left.min())]
         if len(many) != len(points):
             many = problem.repeated(len(points) // len(rows))
         points, count = many.threat.project(points), len(points) // len(rows)
@@ -49,7 +51,7 @@ def search_randomly(
 
 
 class Queries:
-    """Asks about the rows in `self.rows`, which loses each row once it is fooled."""
+    """Asks about the rows in `self.rows`, which loses each row once it is fooled or spent."""
 
     def __init__(self, problem: Problem) -> None:
         self.problem, self.rows, self.best = problem, problem.all_rows(), Best.none(problem.x)
@@ -58,6 +60,6 @@ class Queries:
         """For the rows still open afterwards: their places in `points`, points and output."""
         output = self.problem.judge(points := self.problem.threat.project(points))
         self.best.offer(self.rows, trials := by_margin(self.problem, points, output))
-        left = where(trials.score >= 0)
+        left = where((trials.score >= 0) & (queries_left(self.problem) > 0))
         self.problem, self.rows = self.problem[left], self.rows[left]
         return left, points[left], output[left]

@@ -10,6 +10,7 @@ from yoao.attacks.ascent import budget
 from yoao.attacks.method import LINF, Method
 from yoao.attacks.queries import search_randomly
 from yoao.core.best import Best
+from yoao.core.ledger import queries_left
 from yoao.core.norms import L2, TINY, unit
 from yoao.core.problem import Problem
 
@@ -26,6 +27,7 @@ def square(
     the search few proposals are kept, so when few rows are left, several go in one pass.
     """
     _, height, width = problem.oracle.shape
+    steps = min(steps, int(queries_left(problem).max()))
     smooth = isinstance(problem.threat.norm, L2)
 
     def proposal(live: Problem, best: Tensor, step: int) -> Tensor:

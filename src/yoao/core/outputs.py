@@ -1,10 +1,13 @@
 """From whatever a model returns to its logits."""
 
 from collections.abc import Mapping
+from numbers import Real
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from yoao.core.errors import InputError
 
@@ -18,16 +21,68 @@ def are_probabilities(scores: Tensor) -> bool:
 
 def spread(logits: Tensor) -> Tensor:
     """The range of each row's logits. A class ruled out by a huge negative one does not count."""
+    logits = beside_zero(logits)
     return (logits.amax(1) - logits.amin(1)).minimum(10 * contenders(logits))
 
 
 def contenders(logits: Tensor) -> Tensor:
     """The magnitude of the two highest logits."""
-    return logits.topk(2).values.abs().amax(1)
+    return beside_zero(logits).topk(2).values.abs().amax(1)
+
+
+def beside_zero(logits: Tensor) -> Tensor:
+    """One score alone has no spread and no runner-up."""
+    return F.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits
+
+
+def as_tensors(output: Any, device: torch.device | None = None) -> Any:
+    """With each NumPy array or list of numbers as a tensor. Without any, `output` itself."""
+    if isinstance(output, list) and output and is_numeric(output):
+        output = np.array(output)
+    if isinstance(output, np.ndarray | np.generic):
+        if output.dtype.kind not in "biuf":
+            raise InputError(
+                f"The model returned values of type {output.dtype}; wrap it to return scores, or "
+                "each class's index."
+            )
+        # A copy, since a runtime may write its next answer over this one.
+        kind = output.dtype if output.dtype.kind == "f" else np.int64
+        return torch.from_numpy(np.array(output, kind, order="C")).to(device)
+    if isinstance(output, Mapping | tuple | list):
+        named = dict(output) if isinstance(output, Mapping) else dict(enumerate(output))
+        found = {k: as_tensors(v, device) for k, v in named.items() if is_numeric(v)}
+        if found:
+            return named | found if isinstance(output, Mapping) else [*(named | found).values()]
+    return output
+
+
+def is_numeric(values: Any) -> bool:
+    """Whether it is an array, or a list of numbers or of their rows, as from JSON."""
+    if isinstance(values, np.ndarray):
+        return values.dtype.kind in "biuf"
+    if not isinstance(values, list) or not values:
+        return False
+    if all(isinstance(value, Real | np.bool_) for value in values):
+        return True
+    return all(map(is_numeric, values)) and len({np.shape(value) for value in values}) == 1
+
+
+def find_labels(output: Any, count: int) -> Tensor | None:
+    """The class of each input, if that is all that the model returned."""
+    if isinstance(output, Mapping | tuple | list):
+        parts = output.values() if isinstance(output, Mapping) else output
+        tensors = [part for part in parts if isinstance(part, Tensor)]
+        output = tensors[0] if len(tensors) == 1 else None
+    if isinstance(output, Tensor) and not output.is_floating_point() and output.numel() == count:
+        return output.reshape(count).long()
+    return None
 
 
 def find_scores(output: Any, count: int) -> Tensor:
     """The (count, classes) tensor in what the model returned; one column for a single score."""
+    output = as_tensors(output)
+    if isinstance(output, Tensor) and not output.is_floating_point() and output.ndim == 2:
+        output = output.float()  # quantised scores, or votes
     if isinstance(output, Tensor) and output.is_floating_point():
         if output.shape[:-1] == (count,) and output.shape[-1]:
             return output
@@ -51,5 +106,5 @@ def find_scores(output: Any, count: int) -> Tensor:
     ]
     raise InputError(
         f"The model returned {seen} for {count} inputs; wrap it to return one tensor of logits "
-        f"of shape ({count}, classes)."
+        f"of shape ({count}, classes), or a class index for each input."
     )

@@ -17,6 +17,7 @@ from yoao.core.errors import InputError, brief
 from yoao.core.network import Model
 from yoao.core.seeds import own_random_numbers
 from yoao.models.exported import Exported, from_export
+from yoao.models.onnx_file import OnnxModel
 from yoao.models.timm_hub import from_timm
 from yoao.models.torchvision_hub import from_torchvision
 from yoao.models.transformers_hub import from_hugging_face
@@ -30,7 +31,8 @@ def load_model(spec: str, weights: str | os.PathLike[str] | None = None) -> Mode
 
     "timm:NAME", "hf:OWNER/NAME" and "torchvision:NAME" take pixels in [0, 1], and carry their
     preprocessing and class names. In "FILE.py:FUNCTION" and "MODULE:FUNCTION", the function is
-    called without arguments, and returns a module or a function. "FILE.pt2" is an exported program.
+    called without arguments, and returns a module or a function. "FILE.pt2" is an exported program,
+    and "FILE.onnx" runs in ONNX Runtime.
     """
     spec, checkpoint = os.fspath(spec), None if weights is None else Checkpoint(Path(weights))
     hub, _, name = spec.partition(":")
@@ -38,6 +40,10 @@ def load_model(spec: str, weights: str | os.PathLike[str] | None = None) -> Mode
     with own_random_numbers(0, torch.device("cpu")), torch.inference_mode(False):
         if hub in HUBS and name:
             return HUBS[hub](name, checkpoint)
+        if spec.lower().endswith(".onnx"):
+            if checkpoint:
+                raise InputError("An ONNX file holds its own weights; leave the weights out.")
+            return OnnxModel(expanded(spec))
         model = from_export(expanded(spec)) if spec.endswith(".pt2") else from_code(spec)
     if checkpoint:
         checkpoint.load_into(model)
@@ -59,7 +65,7 @@ def from_code(spec: str) -> Model:
         )
     raise InputError(
         f"{spec!r} names no model; write timm:NAME, such as timm:resnet18.tv_in1k, hf:OWNER/NAME, "
-        "torchvision:NAME, FILE.py:FUNCTION, MODULE:FUNCTION or FILE.pt2."
+        "torchvision:NAME, FILE.py:FUNCTION, MODULE:FUNCTION, FILE.pt2 or FILE.onnx."
     )
 
 

@@ -9,9 +9,20 @@ from torch import Tensor
 from yoao.core.errors import InputError
 from yoao.core.network import Network
 from yoao.core.other_tasks import call_as_classifier
-from yoao.core.outputs import are_probabilities, contenders, find_scores, spread
+from yoao.core.outputs import (
+    are_probabilities,
+    as_tensors,
+    contenders,
+    find_labels,
+    find_scores,
+    spread,
+)
 from yoao.tasks.classification.heads import Head, Unsquash
 from yoao.tasks.classification.softmax import LastSquash
+
+# A model that returns labels does not show how many there are. Room is left for so many, or for so
+# many times the highest of its first answers.
+LABEL_ROOM, LABEL_HEADROOM, HIGHEST_LABEL = 1024, 4, 2**16
 
 
 def as_logits(scores: Tensor, dtype: torch.dtype) -> Tensor:
@@ -21,9 +32,12 @@ def as_logits(scores: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class Classifier(Network):
+    opaque = False
     head: Head | Unsquash | None = None
     single_score = False
     averages = False  # several softmaxes
+    labels_only = False  # Its logits are then 1 for the class that it gave, and 0 for the others.
+    _label_room = 0
     _gives_probabilities: bool | None = None
 
     def __call__(self, inputs: Tensor) -> Tensor:
@@ -43,8 +57,26 @@ class Classifier(Network):
         return as_logits(scores, dtype)
 
     def read(self, inputs: Tensor) -> Tensor:
-        output = self.model(inputs) if self.called else call_as_classifier(self.model, inputs)
-        return find_scores(output, len(inputs))
+        given = self.model(inputs) if self.called else call_as_classifier(self.model, inputs)
+        output = as_tensors(given, inputs.device)
+        labels = find_labels(output, len(inputs))
+        if output is not given or labels is not None:
+            self.opaque = True
+        return find_scores(output, len(inputs)) if labels is None else self._one_hot(labels)
+
+    def _one_hot(self, labels: Tensor) -> Tensor:
+        least, most = (int(label) for label in labels.aminmax())
+        if not self.labels_only:
+            named = len(getattr(self.model, "class_names", None) or ())
+            room = max(LABEL_ROOM, LABEL_HEADROOM * min(most, HIGHEST_LABEL))
+            self.labels_only, self._label_room = True, max(named, 2) if named else room
+        if least < 0 or most >= self._label_room:
+            raise InputError(
+                f"The model returned the label {least if least < 0 else most}; number its classes "
+                "from 0, with one of them for any refusal, and if there are over a thousand, list "
+                "them all in its attribute `class_names`."
+            )
+        return torch.nn.functional.one_hot(labels, self._label_room).float()
 
     @contextmanager
     def reading_its_own_output(self) -> Iterator[None]:
@@ -73,7 +105,17 @@ class Classifier(Network):
             )
 
     def _learn(self, scores: Tensor, squashed: bool) -> None:
+        if self.labels_only:
+            self._gives_probabilities = False
+            return
         self.single_score = scores.shape[1] == 1
+        exact = torch.finfo(scores.dtype).bits >= 32  # In half precision, any large logit is whole.
+        whole = self.single_score and exact and (scores == scores.round().abs()).all()
+        if whole and scores.max() > 1:
+            raise InputError(
+                "The model's one output is a whole number, so it may be a class or a logit; return "
+                "classes as integers, or two logits, such as torch.cat([0 * z, z], dim=1)."
+            )
         self._gives_probabilities = are_probabilities(scores) or (self.single_score and squashed)
         if self.single_score:
             split = "a probability of 0.5" if squashed else "zero"
