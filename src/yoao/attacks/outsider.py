@@ -57,6 +57,10 @@ class Outsider:
     def active(self) -> bool:
         return bool(self.cap or self.transfers or (self.evaluates and self.network.opaque))
 
+    @property
+    def examines(self) -> bool:
+        return not self.transfers and (self.cap or math.inf) >= FEWEST_TO_EXAMINE
+
     def set_up(self, oracle: Oracle, x: Tensor, count: int | None) -> Oracle | None:
         """On the run's first inputs. None leaves the set-up to the runner."""
         if not self.active:
@@ -85,7 +89,7 @@ class Outsider:
         limited.substitutes = [own.using() for own in self._substitutes]
         for own in limited.substitutes:  # Its gradients count, but its passes are no queries.
             own.cost = replace(Cost.zero(len(threat.x), threat.x.device), backwards=cost.backwards)
-        if not self.transfers and (self.cap or math.inf) >= FEWEST_TO_EXAMINE:
+        if self.examines:
             x = threat.x[:EXAMINED_ROWS].nan_to_num(0, 0, 0)
             self.task.examine(limited, x, request, self.evaluates)
         if self.network.coupling:

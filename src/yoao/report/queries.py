@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from yoao.core.figures import share
+from yoao.report.plots import new_figure
+from yoao.store.finished import Run
 
 
 def by_queries(nearest: Mapping[str, Sequence[float | None]]) -> dict[str, Any]:
@@ -22,9 +24,14 @@ def by_queries(nearest: Mapping[str, Sequence[float | None]]) -> dict[str, Any]:
     return {"by_queries": table} if any(nearest.values()) else {}
 
 
-def draw_queries(axes: Any, summary: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
+def plot_queries(run: Run) -> Any:
+    draw_queries((figure := new_figure(5.6, 3.4)).subplots(), run)
+    return figure
+
+
+def draw_queries(axes: Any, run: Run) -> None:
     """The median distance where the attack makes that small, and otherwise the success rate."""
-    table = summary["by_queries"]
+    table, settings = run.summary["by_queries"], run.settings
     medians = [(row["queries"], row["median_distance"]) for row in table if row["median_distance"]]
     if settings["eps"] is None and medians:
         axes.loglog(*zip(*medians, strict=True), "o-", markersize=3)

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.nn import functional as F
 
 from yoao.attacks.runner import Runner
 from yoao.core.ledger import keys_of
@@ -16,7 +17,7 @@ from yoao.store.journal import AnswerJournal
 from yoao.store.run_folder import RunFolder
 from yoao.store.source import source_around
 
-INPUTS_ASKED = 8
+INPUTS_ASKED, MOST_KEPT = 8, 1000  # the second, of the numbers in each answer
 
 
 def keep_answers(runner: Runner, folder: RunFolder) -> None:
@@ -41,12 +42,17 @@ def queried_identity(job: Job, runner: Runner) -> dict[str, Any] | None:
 
     with network.borrowed(seed=0):
         source, output = source_around(network.model, ask)
-    if not outsider.active:  # Its first answer has shown that it is not opaque.
-        return None
+        if not outsider.active:  # Its first answer has shown that it is not opaque.
+            return None
+        # The tests of the model would ask this too.
+        again = network(x[:1]) if outsider.examines else output[:0]
     outsider.ledger.deposit(zip(keys_of(x, places), output, strict=True))
+    outsider.ledger.deposit(zip(keys_of(x[:1], [0]), again, strict=False))
+    varies = network.randomised or ((again - output[:1]).abs() > network.guard(output[:1])).any()
     kept = output.argmax(1, True) if network.labels_only else output
-    kept = kept[:, : 0 if network.randomised else None].float().nan_to_num(0).clamp(-1e9, 1e9).cpu()
-    kept = torch.nn.functional.pad(kept, (1, 0))
+    # Answers that vary cannot tell one model from another.
+    kept = F.pad(kept[:, : 0 if varies else MOST_KEPT].float().cpu(), (1, 0))
+    kept = kept.nan_to_num(0).clamp(-1e9, 1e9)
     return {
         "weights": weights_digest(modules_of(network.model)).hex(),
         "layers": layers_digest(network.model, source).hex(),

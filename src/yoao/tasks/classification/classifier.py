@@ -32,11 +32,10 @@ def as_logits(scores: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class Classifier(Network):
-    opaque = False
     head: Head | Unsquash | None = None
     single_score = False
     averages = False  # several softmaxes
-    labels_only = False  # Its logits are then 1 for the class that it gave, and 0 for the others.
+    opaque = labels_only = False
     _label_room = 0
     _gives_probabilities: bool | None = None
 
@@ -65,6 +64,7 @@ class Classifier(Network):
         return find_scores(output, len(inputs)) if labels is None else self._one_hot(labels)
 
     def _one_hot(self, labels: Tensor) -> Tensor:
+        """Logits of 1 for the class that the model gave, and of 0 for the others."""
         least, most = (int(label) for label in labels.aminmax())
         if not self.labels_only:
             named = len(getattr(self.model, "class_names", None) or ())
