@@ -14,6 +14,7 @@ class Pretrained(nn.Module):
 
     mean: Tensor
     std: Tensor
+    task: str | None = None  # its name, if the network does not classify
     reversed_channels = False  # whether the network takes blue first
     processor: Any = None  # a Hugging Face model's, which is saved with its weights
     # As in the network's own pipeline, pixels are normalised first, and then rounded to its dtype.
@@ -37,4 +38,7 @@ class Pretrained(nn.Module):
     def forward(self, pixels: Tensor) -> Tensor:
         pixels = pixels.flip(1) if self.reversed_channels else pixels
         dtype = getattr(self.network, "dtype", self.mean.dtype)
-        return self.network(((pixels - self.mean) / self.std).to(dtype))
+        return self.run(((pixels - self.mean) / self.std).to(dtype))
+
+    def run(self, inputs: Tensor) -> Tensor:
+        return self.network(inputs)

@@ -1,4 +1,4 @@
-"""torchvision's classifiers and detectors, with their preprocessing and class names."""
+"""torchvision's classifiers, detectors and segmenters, with their preprocessing and class names."""
 
 from collections.abc import Collection
 from typing import Any
@@ -9,18 +9,28 @@ from yoao.core.errors import InputError
 from yoao.core.preprocessing import Preprocessing
 from yoao.models.hubs import fetching, imagenet_ids
 from yoao.models.pretrained import Pretrained
+from yoao.models.purpose import AS_TRAINED, Purpose
 from yoao.models.weights import Weights
 
 
-def from_torchvision(name: str, checkpoint: Weights | None) -> nn.Module:
+def from_torchvision(
+    name: str, checkpoint: Weights | None, purpose: Purpose = AS_TRAINED
+) -> nn.Module:
     """`name` may choose the weights, as in resnet50.IMAGENET1K_V1."""
     from torchvision import models, transforms
 
+    purpose.refuse_classes(f"torchvision:{name}")
+    if purpose.encodes:
+        raise InputError(
+            f"torchvision:{name} is no encoder; choose a timm: or hf: model, such as "
+            "timm:resnet50.tv_in1k, which has torchvision's weights."
+        )
     architecture, _, tag = name.partition(".")
     detects = architecture in models.list_models(models.detection)
-    if not detects and architecture not in models.list_models(models):
+    segments = architecture in models.list_models(models.segmentation)
+    if not (detects or segments) and architecture not in models.list_models(models):
         raise InputError(
-            f"torchvision has no classifier or detector {architecture!r}; "
+            f"torchvision has no classifier, detector or segmenter {architecture!r}; "
             "torchvision.models.list_models() lists the names."
         )
     choices = models.get_model_weights(architecture).__members__
@@ -45,14 +55,18 @@ def from_torchvision(name: str, checkpoint: Weights | None) -> nn.Module:
         network.class_names = names
         return network.eval()
     own = weights.transforms()
-    (short,), (side,) = own.resize_size, own.crop_size
+    (short,), (side,) = own.resize_size, own.resize_size if segments else own.crop_size
     steps = transforms.Resize(short, own.interpolation), transforms.CenterCrop(side)
     preprocessing = Preprocessing(
         (3, side, side),
         transforms.Compose([*steps, transforms.PILToTensor()]),
         f"{own.interpolation.value} resize to {short} and center crop to {side} x {side}",
     )
-    return Pretrained(network, (own.mean, own.std), preprocessing, names, imagenet_ids(names or ()))
+    model = Pretrained(
+        network, (own.mean, own.std), preprocessing, names, imagenet_ids(names or ())
+    )
+    model.task = "segmentation" if segments else None
+    return model
 
 
 def as_published(architecture: str, weights: Any, count: int, names: Collection[str]) -> nn.Module:
@@ -68,11 +82,14 @@ def as_published(architecture: str, weights: Any, count: int, names: Collection[
         options |= {"transform_input": True, "aux_logits": auxiliary, "init_weights": False}
     elif architecture.startswith("vit_"):
         options["image_size"] = weights.meta["min_size"][0]
-    elif architecture in models.list_models(models.detection):
+    elif architecture not in models.list_models(models):
         options["weights_backbone"] = None
+    if any("aux_classifier." in name for name in names):
+        options["aux_loss"] = True
     network = models.get_model(architecture, **options)
     counted = any(name.endswith("num_batches_tracked") for name in names)
-    if "weights_backbone" in options and names and not counted:  # Frozen batch norm keeps no count.
+    detects = architecture in models.list_models(models.detection)
+    if detects and names and not counted:  # Frozen batch norm keeps no count.
         freeze_batch_norm_2d(network.backbone)
         if architecture.endswith("resnet50_fpn") and not architecture.startswith("fcos"):
             overwrite_eps(network, 0.0)

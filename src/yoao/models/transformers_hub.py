@@ -1,10 +1,11 @@
-"""Hugging Face's classifiers and detectors, with their preprocessing and class names."""
+"""Hugging Face's vision models, with their preprocessing and class names."""
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from copy import deepcopy
-from typing import Any
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -15,58 +16,106 @@ from yoao.models.detectors import HuggingFaceDetector
 from yoao.models.hubs import fetching, imagenet_ids, reach_hub
 from yoao.models.pretrained import Pretrained
 from yoao.models.processors import Processing
+from yoao.models.purpose import AS_TRAINED, Purpose
+from yoao.models.transformers_heads import ImageEncoder, MaskClassifier, ZeroShot
 from yoao.models.weights import Checkpoint, Renewal, Weights, expanded, unwrapped
 
+Wrapper = TypeVar("Wrapper", bound=Pretrained)
+# By the end of an architecture's name: the AutoModel that loads it. Any other is a backbone.
+KINDS = {
+    "ForObjectDetection": "ObjectDetection",
+    "ForSemanticSegmentation": "SemanticSegmentation",
+    "Mask2FormerForUniversalSegmentation": "UniversalSegmentation",
+    "MaskFormerForInstanceSegmentation": "InstanceSegmentation",
+}
 
-def from_hugging_face(name: str, checkpoint: Weights | None) -> nn.Module:
+
+def from_hugging_face(
+    name: str, checkpoint: Weights | None, purpose: Purpose = AS_TRAINED
+) -> nn.Module:
     """`name` is a repository, or a folder that `save_pretrained` wrote. Its code is never run."""
     import transformers
     from transformers import AutoConfig, AutoImageProcessor
 
-    folder = expanded(name)
+    folder, spec = expanded(name), f"hf:{name}"
     source = str(folder) if folder.is_dir() else name
-    with fetching(f"hf:{name}", None if folder.is_dir() else "huggingface.co"):
+    with fetching(spec, None if folder.is_dir() else "huggingface.co"):
         if not folder.is_dir():
             reach_hub(name, "config.json")
         config = AutoConfig.from_pretrained(source, trust_remote_code=False)
         without_hub_kernels(config, name)
-        detects = "ForObjectDetection" in str(config.architectures)
-        if detects and hasattr(config, "text_config"):
-            raise InputError(
-                f"hf:{name} needs a text prompt; give it one in an adapter of your own."
-            )
-        kind = getattr(
-            transformers, f"AutoModelFor{'ObjectDetection' if detects else 'ImageClassification'}"
-        )
-        if not detects and type(config) not in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
-            raise InputError(
-                f"hf:{name} is a {config.model_type} model; choose an image classifier or a "
-                "detector."
-            )
-        if not (config.num_labels or checkpoint):
-            raise InputError(f"hf:{name} {FEATURES}.")
+        job = job_of(config, checkpoint, purpose, spec)
+        kind = getattr(transformers, f"AutoModelFor{job}" if job else "AutoModel")
         processor = AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
         if checkpoint is None:
-            network = complete(kind, source, f"hf:{name}", config=config)
+            network = complete(kind, source, spec, not job, config=config)
+        if purpose.classes is not None:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     if checkpoint:
-        with fetching(f"hf:{name}", None):
+        with fetching(spec, None):
             network = (
                 renewed(kind, config, checkpoint)
                 if isinstance(checkpoint, Renewal)
-                else fine_tuned(kind, config, checkpoint, detects)
+                else fine_tuned(kind, config, checkpoint, job)
             )
-    return (HuggingFaceDetector if detects else classifier)(network.eval(), processor)
-
-
-def classifier(network: Any, processor: Any) -> Pretrained:
-    config = network.config
+    if job == "ObjectDetection":
+        return HuggingFaceDetector(network.eval(), processor)
+    if purpose.classes is not None:
+        model = wrapped(ZeroShot, network, processor)
+        model.learn(tokenizer, purpose.classes, purpose.prompts)
+        return model
+    if not job:
+        return wrapped(ImageEncoder, network, processor)
+    by_masks = job in ("UniversalSegmentation", "InstanceSegmentation")
+    labelled = wrapped(MaskClassifier if by_masks else Pretrained, network, processor)
     names = [config.id2label.get(index, "N/A").split(",")[0] for index in range(config.num_labels)]
-    channels = getattr(getattr(config, "vision_config", config), "num_channels", 3)
-    steps = Processing(processor, channels)
-    model = Pretrained(
-        network, steps.normalization, steps.preprocessing,
-        None if names[0] == "LABEL_0" else names, imagenet_ids(names),
-    )  # fmt: skip
+    labelled.class_names = None if names[0] == "LABEL_0" else names
+    labelled.class_ids = imagenet_ids(names)
+    labelled.task = "segmentation" if job.endswith("Segmentation") else None
+    return labelled
+
+
+def job_of(config: Any, checkpoint: Weights | None, purpose: Purpose, spec: str) -> str:
+    """The end of the name of the AutoModel to load, which is empty for an encoder."""
+    import transformers
+
+    architectures, reads_text = str(config.architectures), hasattr(config, "text_config")
+    job = next((job for end, job in KINDS.items() if end in architectures), None)
+    if job == "ObjectDetection" and reads_text:
+        raise InputError(f"{spec} needs a text prompt; give it one in an adapter of your own.")
+    dual = type(config) in transformers.MODEL_FOR_ZERO_SHOT_IMAGE_CLASSIFICATION_MAPPING
+    classifies = type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
+    headless = not config.num_labels or not re.search("For|None", architectures)
+    if job or not dual:
+        purpose.refuse_classes(spec)
+    if job and purpose.encodes:
+        raise InputError(f"{spec} is no encoder; choose a backbone or a classifier.")
+    if job:
+        return job
+    if not (classifies or dual or type(config) in transformers.MODEL_FOR_IMAGE_MAPPING):
+        raise InputError(
+            f"{spec} is a {config.model_type} model; choose an image classifier, an encoder, a "
+            "detector or a segmenter."
+        )
+    if purpose.encodes or purpose.classes is not None:
+        return ""
+    if classifies and (not headless or brings_a_head(checkpoint)):
+        return "ImageClassification"
+    purpose.check_backbone(spec)
+    return ""
+
+
+def brings_a_head(checkpoint: Weights | None) -> bool:
+    if isinstance(checkpoint, Renewal) and checkpoint.classes:
+        return True
+    return checkpoint is not None and any("classifier" in name for name in checkpoint.tensors)
+
+
+def wrapped(kind: type[Wrapper], network: Any, processor: Any) -> Wrapper:
+    config = network.config
+    inner = getattr(config, "vision_config", None) or getattr(config, "backbone_config", None)
+    steps = Processing(processor, getattr(inner or config, "num_channels", 3))
+    model = kind(network, steps.normalization, steps.preprocessing)
     model.processor, model.reversed_channels = processor, steps.reversed_channels
     return model
 
@@ -89,21 +138,31 @@ def renewed(kind: Any, config: Any, renewal: Renewal) -> nn.Module:
             config.num_labels, config.problem_type = count, None
         return kind.from_config(config, trust_remote_code=False)
 
-    return renewal.fitted(build)
+    # Under a new head, a backbone's weights have longer names.
+    prefix = kind._model_mapping[type(config)]
+    prefix = (prefix[0] if isinstance(prefix, tuple | list) else prefix).base_model_prefix
+    inside = {f"{prefix}.{name}": value for name, value in renewal.tensors.items()}
+    return replace(renewal, tensors=inside | dict(renewal.tensors)).fitted(build)
 
 
-def fine_tuned(kind: Any, config: Any, checkpoint: Checkpoint, detects: bool) -> nn.Module:
+def fine_tuned(kind: Any, config: Any, checkpoint: Checkpoint, job: str) -> nn.Module:
     """Only transformers knows the older names under which it saves a model's weights."""
     blank = kind.from_config(config, trust_remote_code=False)
     own = blank.state_dict()
-    heads = [name for name in own if re.search("class|score", name)] if detects else [*own][-1:]
+    if not job:
+        tensors = checkpoint.tensors
+        with suppress(InputError):
+            tensors = checkpoint.under(checkpoint.prefix_of(list(own)))
+        return complete(type(blank), None, checkpoint.path, True, config=config, state_dict=tensors)
+    heads = [name for name in own if re.search("class|score|head.conv", name)]
+    heads = [*own][-1:] if job == "ImageClassification" or not heads else heads
     # Of heads that are tied, only one is saved.
     head = next((name for name in reversed(heads) if name in checkpoint.tensors), heads[-1])
     tensors = checkpoint.under(checkpoint.prefix_of([head]))
     config.num_labels += len(tensors[head]) - len(own[head])
     names = {unwrapped(name): name for name in own}  # LeViT has layers that are called `module`.
     tensors = {names.get(name, name): value for name, value in tensors.items()}
-    return complete(type(blank), None, checkpoint.path, config=config, state_dict=tensors)
+    return complete(type(blank), None, checkpoint.path, False, config=config, state_dict=tensors)
 
 
 @contextmanager
@@ -120,7 +179,9 @@ def quiet(downloads: bool) -> Iterator[None]:
         yield
 
 
-def complete(kind: Any, name: str | None, title: object, **options: Any) -> nn.Module:
+def complete(
+    kind: Any, name: str | None, title: object, encodes: bool, **options: Any
+) -> nn.Module:
     """transformers would fill any missing weights with random numbers."""
     with quiet(downloads=name is not None and not expanded(name).is_dir()):
         network, loading = kind.from_pretrained(
@@ -128,15 +189,15 @@ def complete(kind: Any, name: str | None, title: object, **options: Any) -> nn.M
             ignore_mismatched_sizes=True, **options,
         )  # fmt: skip
     missing = [key for key in loading["missing_keys"] if "num_batches" not in key]
+    if encodes and missing and all(key.startswith("pooler.dense") for key in missing):
+        network.pooler, missing = None, []  # ViT's, which most checkpoints were trained without
     if missing and all(key.startswith("classifier") for key in missing):
         raise InputError(f"{title} has no trained {min(missing)}, so it {FEATURES}.")
     if missing:
-        raise InputError(
-            f"{title} has no trained {min(missing)}; choose a whole classifier or detector."
-        )
+        raise InputError(f"{title} has no trained {min(missing)}; choose a whole model.")
     if misfits := [key if isinstance(key, str) else key[0] for key in loading["mismatched_keys"]]:
         raise InputError(f"{title} has a {min(misfits)} of another shape; check the architecture.")
-    if name is None and loading["unexpected_keys"]:
+    if name is None and not encodes and loading["unexpected_keys"]:
         raise InputError(
             f"{title} has a {min(loading['unexpected_keys'])}, which the model lacks; "
             "check the architecture."
