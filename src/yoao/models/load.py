@@ -3,7 +3,7 @@
 import importlib.util
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -18,6 +18,7 @@ from yoao.core.network import Model
 from yoao.core.seeds import own_random_numbers
 from yoao.models.exported import Exported, from_export
 from yoao.models.onnx_file import OnnxModel
+from yoao.models.purpose import PROMPT, Purpose
 from yoao.models.timm_hub import from_timm
 from yoao.models.torchvision_hub import from_torchvision
 from yoao.models.transformers_hub import from_hugging_face
@@ -26,20 +27,35 @@ from yoao.models.weights import Checkpoint, Renewal, expanded
 HUBS = {"timm": from_timm, "hf": from_hugging_face, "torchvision": from_torchvision}
 
 
-def load_model(spec: str, weights: str | os.PathLike[str] | None = None) -> Model:
+def load_model(
+    spec: str,
+    weights: str | os.PathLike[str] | None = None,
+    *,
+    task: Any = None,
+    classes: Sequence[str] | None = None,
+    prompt: str | Sequence[str] = PROMPT,
+) -> Model:
     """The model that `spec` names, with the `weights` in a file if that is given.
 
     "timm:NAME", "hf:OWNER/NAME" and "torchvision:NAME" take pixels in [0, 1], and carry their
     preprocessing and class names. In "FILE.py:FUNCTION" and "MODULE:FUNCTION", the function is
     called without arguments, and returns a module or a function. "FILE.pt2" is an exported program,
     and "FILE.onnx" runs in ONNX Runtime.
+
+    Args:
+        task: "embedding" takes a timm or Hugging Face classifier without its head.
+        classes: Names, which make a zero-shot classifier of a CLIP-like Hugging Face model.
+        prompt: The text for each of those, with {} for its name; or several, which are averaged.
     """
+    title = task if task is None or isinstance(task, str) else task.title
+    purpose = Purpose(title, classes, [prompt] if isinstance(prompt, str) else prompt)
     spec, checkpoint = os.fspath(spec), None if weights is None else Checkpoint(Path(weights))
     hub, _, name = spec.partition(":")
     # Layers draw their first weights, which must not move the caller's random stream.
     with own_random_numbers(0, torch.device("cpu")), torch.inference_mode(False):
         if hub in HUBS and name:
-            return HUBS[hub](name, checkpoint)
+            return HUBS[hub](name, checkpoint, purpose)
+        purpose.refuse_classes(spec)
         if spec.lower().endswith(".onnx"):
             if checkpoint:
                 raise InputError("An ONNX file holds its own weights; leave the weights out.")
