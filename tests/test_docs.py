@@ -42,13 +42,13 @@ def commands(page):
     return [shlex.split(line) for line in found]
 
 
-def hub_classifier(name, weights):
+def hub_classifier(name, weights, purpose=None):
     resize = Preprocessing((3, 8, 8), lambda picture: pil_to_tensor(picture.resize((8, 8))), "")
     names = ["tench", "goldfish", "cat", "dog", "bird"]
     return Pretrained(toys.linear(), ([0.0] * 3, [1.0] * 3), resize, names)
 
 
-def hub_detector(name, weights):
+def hub_detector(name, weights, purpose=None):
     model = detectors.of_family("FCOS")
     model.class_names = ["nothing", "person", "cat", "dog"]
     return model

@@ -24,6 +24,8 @@ class Method:
     targeted: bool = True
     confident: bool = False  # whether it can meet a floor on confidence
     needs: Literal["gradients", "scores", "labels"] = "gradients"  # of the model
+    queries: int | None = None  # the cap on the model's passes for each input, unless one is given
+    transfers: bool = False  # With a substitute, it asks the model only for verdicts.
     needs_images: bool = False  # of shape (channels, height, width)
 
     @cached_property

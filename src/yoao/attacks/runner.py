@@ -22,7 +22,9 @@ from yoao.attacks.build import (
     units_warning,
 )
 from yoao.attacks.config import AttackConfig
+from yoao.attacks.outsider import Outsider
 from yoao.core.diagnostics import Diagnostics
+from yoao.core.ensemble import beside
 from yoao.core.errors import InputError, NoGradientError
 from yoao.core.fitting import fitted
 from yoao.core.goals import Output
@@ -65,9 +67,8 @@ class Runner:
         self.own_sizes = isinstance(data, ImageSet) and data.own_sizes
         if self.own_sizes and data.loader:
             self.network.resize = ThroughLoader(data.loader, data.bounds)
-        self.substitute = None
-        if settings.substitute is not None:
-            self.substitute = self.network.alongside(settings.substitute)
+        self.substitute = beside(self.network, settings.substitute)
+        self.outsider = Outsider(settings, self.task, self.network, self.substitute, self.thorough)
         self.fixed_chunk_size = 1 if self.own_sizes else None
         self.oracle: Oracle | None = None
         self.cache: Cache | None = None
@@ -87,6 +88,8 @@ class Runner:
 
     def try_one(self) -> None:
         """Meets any fault of the model or the settings on the first input, and warms them up."""
+        if self.outsider.active:  # Its queries would be on no input's account.
+            return
         trial = copy(self)
         trial.data, trial.count = self.data.subset([0]), 1
         trial.settings = replace(self.settings, cache=None)
@@ -106,7 +109,8 @@ class Runner:
             result, final = self._attack(chunk, attacked[~on_grid[attacked]])
         except NoGradientError as error:
             others = [name for name, method in METHODS.items() if method.needs != "gradients"]
-            advice = f", or for images one of {', '.join(others)}." * (samples.inputs.ndim == 4)
+            others = [n for n in others if samples.inputs.ndim == 4 or not METHODS[n].needs_images]
+            advice = f", or one of {', '.join(others)}." * bool(others)
             raise NoGradientError(f"{str(error).rstrip('.')}{advice or '.'}") from error
         if grid:  # One input off the grid must not take the others off it.
             others_result, others_final = self._attack(
@@ -118,7 +122,7 @@ class Runner:
 
     def _attack(self, chunk: Problem, attacked: Tensor) -> tuple[Result, Output]:
         settings, problem = self.settings, chunk[attacked]
-        if settings.method.norms[settings.norm.name] is None:
+        if settings.method.norms[settings.norm.name] is None and not settings.method.queries:
             # It searches freely, and the verifier holds it to the budget.
             problem = problem.within(replace(problem.threat, eps=None))
         candidates = settings.method.run(problem, **settings.options) if len(problem) else problem.x
@@ -140,7 +144,7 @@ class Runner:
             found.unreadable = {name: causes[name] for name in ids if name in causes}
         if not samples.start:
             found.tell("units", units_warning(chunk.threat))
-        return found
+        return self.outsider.closed(chunk, result, found)
 
     def build_problem(self, samples: Samples) -> Problem:
         settings, device = self.settings, self.network.device
@@ -163,13 +167,18 @@ class Runner:
             head = self._threat(self.data.read(slice(SET_UP_ROWS))) if later else threat
             oracle.cost = Cost.zero(len(head.x), device) if later else cost
             x = head.x[:SET_UP_ROWS].nan_to_num(0, 0, 0)
-            if self.oracle is None:
+            if self.oracle is None and not self.outsider.active:
                 self.task.examine(oracle, x, request, self.thorough)
-            self.oracle = self.set_up(oracle, x, head)
+            self.oracle = self.outsider.set_up(oracle, x, self.count) or self.set_up(
+                oracle, x, head
+            )
         self.oracle.cost = cost
+        oracle = self.outsider.for_chunk(self.oracle, threat, request)
         reseed(derived_seed(int(settings.seed), samples.start), device)
         first = self.settings.method.first_gradient
-        return build_problem(self.oracle, threat, self.task, request, first, self.cache)
+        first = None if self.outsider.active else first
+        chunk = build_problem(oracle, threat, self.task, request, first, self.cache)
+        return self.outsider.opened(chunk)
 
     def set_up(self, oracle: Oracle, x: Tensor, head: Threat) -> Oracle:
         oracle = self.fitted(oracle.using(substitute=self.substitute), x, head)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from yoao.core.errors import InputError, brief
 from yoao.core.goals import Output
-from yoao.core.outputs import find_scores
+from yoao.core.outputs import as_tensors, find_scores
 from yoao.core.seeds import own_random_numbers, random_state
 
 Model = Callable[[Tensor], Any]
@@ -58,6 +58,8 @@ class Network:
 
     softens_attention = False  # whenever ReLUs are smoothed
     tunable = True
+    opaque = False  # Its insides are out of reach, or are to be left alone: it is only queried.
+    labels_only = False
 
     def __init__(self, model: Model, normalize: Normalize | None, device: torch.device) -> None:
         if not callable(model):
@@ -130,7 +132,7 @@ class Network:
 
     def read(self, inputs: Tensor) -> Output:
         """Calls the model."""
-        output = self.model(inputs)
+        output = as_tensors(self.model(inputs), inputs.device)
         if isinstance(output, Tensor) and output.shape[:1] == inputs.shape[:1]:
             return output.reshape(len(inputs), -1)
         return find_scores(output, len(inputs))
