@@ -124,7 +124,7 @@ def test_a_head_on_a_backbone_that_was_published_without_one(monkeypatch):
     save_file((network := small_resnet()).state_dict(), "w.safetensors")
     same(yoao.load_model(f"timm:{name}", "w.safetensors").network, network)
     with pytest.raises(yoao.InputError, match="gives features"):
-        yoao.load_model(f"timm:{name}")
+        yoao.load_model(f"timm:{name}", task="classification")
 
 
 def test_a_misfit_is_not_blamed_on_the_connection():
