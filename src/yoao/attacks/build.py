@@ -14,9 +14,10 @@ from yoao.core.network import VOTES
 from yoao.core.oracle import Oracle, Passes
 from yoao.core.problem import Cache, FirstGradient, Problem, Verdicts, cached
 from yoao.core.rows import where
-from yoao.core.samples import as_classes, as_tensor
+from yoao.core.samples import Samples, as_tensor, row_digests
 from yoao.core.task import Request, Task
 from yoao.core.threat import GRID_TOLERANCE, Threat
+from yoao.tasks.classification.task import Classification
 
 # A search sees a noisy mean, and has to end so many deviations past the boundary to win the vote.
 NOISE_ALLOWANCE = 1.5
@@ -131,16 +132,38 @@ def chunk_mask(mask: Any, shape: torch.Size, places: slice, count: int | None) -
         ) from error
 
 
-def chunk_targets(settings: AttackConfig, places: slice, count: int | None) -> Tensor | None:
+def task_of(settings: AttackConfig) -> Task:
+    return settings.task or Classification(assumed=True)
+
+
+def all_targets(settings: AttackConfig) -> Tensor | None:
+    """A row for each input, or one for all."""
     if settings.targets is None:
         return None
-    targets = as_classes(settings.targets, "targets")
+    return task_of(settings).checked(as_tensor(settings.targets, "targets"), "targets")
+
+
+def request_for(
+    samples: Samples, settings: AttackConfig, count: int | None, device: torch.device
+) -> Request:
+    truth = None if samples.labels is None else task_of(settings).read_truth(samples.labels)
+    labels, targets = (
+        None if values is None else values.to(device, copy=True)
+        for values in (truth, chunk_targets(settings, samples.places, count))
+    )
+    places = torch.arange(samples.start, samples.places.stop, device=device)
+    return Request(places, labels, targets, settings.confidence)
+
+
+def chunk_targets(settings: AttackConfig, places: slice, count: int | None) -> Tensor | None:
+    if (targets := all_targets(settings)) is None:
+        return None
     if len(targets) == 1:
-        return targets.expand(places.stop - places.start)
+        return targets.expand(places.stop - places.start, *targets.shape[1:])
     if len(targets) < places.stop or len(targets) != (count or len(targets)):
         raise InputError(
             f"There are {len(targets)} targets for {count or 'more'} inputs; "
-            "give one class for all, or one for each input."
+            "give one for all, or one for each input."
         )
     return targets[places]
 
@@ -161,6 +184,8 @@ def build_problem(
         clean, gradient = oracle.differentiate(x[rows], rows, loss, first.smoothing)
         if not (doubt := oracle.source.doubt):
             return clean, gradient
+        if not task.classifies:  # Its figures, and any truth that it takes from it, must be exact.
+            return oracle.outputs(x[rows], rows), gradient
         # The tuned view is believed only where it is clearly right; the rest go to the model.
         guess = task.goal(clean, request[rows])
         if len(unsure := where(~(lead(guess, clean) > 2 * doubt * guess.scale(clean)))):
@@ -175,7 +200,12 @@ def build_problem(
     unset, gradient = torch.full_like(rows, -1), None
     if first:
         question = f"{first.name} {first.smoothing} {request.confidence}"
-        key = torch.stack([unset if c is None else c for c in (request.labels, request.targets)], 1)
+        asked = [
+            unset if values is None else values for values in (request.labels, request.targets)
+        ]
+        if not task.classifies:
+            asked = [row_digests([values]) if cache else unset for values in asked]
+        key = torch.stack(asked, 1)
         clean, gradient = cached(cache, question, x, key, partial(with_gradient, first))
     else:
         clean, _ = cached(cache, "clean", x, unset, lambda r: (oracle.outputs(x[r], r), x[r, :0]))

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import partial
@@ -16,6 +16,7 @@ from yoao.attacks import METHODS
 from yoao.attacks.custom import AttackFunction, run_custom
 from yoao.attacks.method import Method, free
 from yoao.core.errors import InputError
+from yoao.core.features import Features, own_ranges
 from yoao.core.network import Model, Normalize
 from yoao.core.norms import NORMS, Norm
 from yoao.core.samples import as_tensor
@@ -36,7 +37,7 @@ class AttackConfig:
     norm: Norm
     eps: float | None
     options: dict[str, Any]
-    targets: int | Sequence[int] | Tensor | None = None
+    targets: Any = None  # one for all inputs, or one for each
     confidence: float | None = None
     levels: Levels = "auto"
     bounds: tuple[float, float] | None = (0.0, 1.0)
@@ -49,18 +50,26 @@ class AttackConfig:
     cache_gb: float = 2.0
     substitute: Model | None = None
     task: Task | None = None  # by default, classification
+    features: Features | None = None  # With ranges of their own, `bounds` are those of shares.
+    extras: Mapping[str, Any] | None = None
     stored_levels: int = 256  # the grid of the data's files, which levels="auto" looks for
 
     @classmethod
     def resolve(
         cls,
-        method: str | AttackFunction,
+        method: str | AttackFunction | None,
         norm: str | None,
         eps: float | str | None,
         steps: int | None,
         options: dict[str, Any],
         **others: Any,
     ) -> "AttackConfig":
+        if not isinstance(task := others.get("task"), Task | None):
+            raise InputError(
+                f"task must be one of yoao.tasks, such as Multilabel(), not {task!r:.60}."
+            )
+        if method is None:
+            method = task.usual_method(eps is not None) if task else "once"
         name, chosen = find_method(method)
         own_norm = next(iter(chosen.norms))
         if eps is not None and norm is None and own_norm != "linf":
@@ -75,12 +84,29 @@ class AttackConfig:
         options = options if steps is None else options | {"steps": steps}
         if isinstance(method, str):
             options = checked_options(name, chosen.options, options)
-        settings = cls(name, chosen, NORMS[norm], None, options, **others)
+        settings = cls(name, chosen, NORMS[norm], None, options, **with_features(**others))
+        settings = settings.for_task(task)
         if eps is None and (usual := chosen.norms[norm]):
             eps = usual * settings.span
         return replace(settings, eps=None if eps is None else parse_length("eps", eps))
 
+    def for_task(self, task: Task | None) -> "AttackConfig":
+        own = task and task.version_of(self.name)
+        return replace(
+            self, task=task, method=replace(self.method, run=own) if own else self.method
+        )
+
+    @property
+    def own_bounds(self) -> tuple[float, float] | None:
+        """The one range of the inputs in their own units, if they have one."""
+        return None if self.features and self.features.ranges else self.bounds
+
     def __post_init__(self) -> None:
+        if self.task and not self.task.classifies:
+            if self.confidence is not None:
+                raise InputError("confidence is a class's probability; leave it out for this task.")
+            if self.targets is not None and not self.task.takes_targets:
+                raise InputError(f"The task {self.task.title} has no targets; leave them out.")
         if self.targets is not None and not self.method.targeted:
             able = ", ".join(name for name, method in METHODS.items() if method.targeted)
             raise InputError(f"{self.name} has no targeted form; use one of {able}.")
@@ -94,7 +120,9 @@ class AttackConfig:
         if not 0 < self.cache_gb < math.inf:
             raise InputError(f"cache_gb must be a size above 0, not {self.cache_gb!r}.")
         if self.bounds is not None and not is_range(self.bounds):
-            raise InputError(f"bounds must be (low, high) or None, not {self.bounds!r}.")
+            raise InputError(
+                f"bounds must be (low, high), (lows, highs) or None, not {self.bounds!r:.80}."
+            )
         if self.normalize is not None and not are_statistics(self.normalize):
             raise InputError("normalize must be a pair, (mean, std), of finite numbers.")
         if self.levels not in ("auto", None):
@@ -118,6 +146,11 @@ class AttackConfig:
             return None
         if self.eps < self.span:
             return None
+        if self.own_bounds is None:
+            return (
+                f"A linf budget of {self.eps:g} covers the whole range of every feature; it is a "
+                "share of each range, such as 0.05."
+            )
         return (
             f"A linf budget of {self.eps:g} covers every input in {tuple(self.bounds)}; "
             f"for {self.eps:g} grey levels, write {self.eps * self.span:g}/255."
@@ -126,6 +159,21 @@ class AttackConfig:
     @property
     def span(self) -> float:
         return span_of(self.bounds)
+
+
+def with_features(whole: Any = None, fixed: Any = None, **settings: Any) -> dict[str, Any]:
+    """With `features` in place of the arguments that speak of single ones."""
+    ranges = own_ranges(settings.get("bounds"))
+    if not (ranges or whole is not None or fixed is not None):
+        return settings
+    if ranges or whole is not None:
+        if settings.get("levels", "auto") not in ("auto", None):
+            raise InputError(
+                "levels is one grid for all entries; leave it out, and name the features that are "
+                "whole numbers as `whole`."
+            )
+        settings |= {"levels": None} | ({"bounds": (0.0, 1.0)} if ranges else {})
+    return settings | {"features": Features(ranges, whole, fixed)}
 
 
 def find_method(method: str | AttackFunction) -> tuple[str, Method]:

@@ -17,6 +17,7 @@ class CountingModel(nn.Module):
     def __init__(self, problem: Problem) -> None:
         super().__init__()
         self.network, self.forwards, self.backwards = problem.oracle.network, 0, 0
+        self.rows = problem.rows
         self.eval()
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -24,7 +25,12 @@ class CountingModel(nn.Module):
         if inputs.requires_grad and torch.is_grad_enabled():
             inputs = inputs.view_as(inputs)
             inputs.register_hook(self._count_gradient)
-        return self.network(inputs)
+        # Only a whole batch shows which rows it has, for their extras.
+        self.network.rows = self.rows if len(inputs) == len(self.rows) else None
+        try:
+            return self.network(inputs)
+        finally:
+            self.network.rows = None
 
     def _count_gradient(self, gradient: Tensor) -> Tensor:
         self.backwards += len(gradient)

@@ -108,7 +108,7 @@ def climb(
     def gradient(step: Step) -> Passes:
         live, left = step.problem, 1 - done[step.number]
         point = step.u + jitter * noise(live) if jitter else step.u
-        point = live.threat.project(point) if jitter or live.threat.levels else point
+        point = live.threat.project(point) if jitter or live.threat.is_discrete else point
         loss = gap_or_margin(live, None if rival is None else rival[step.rows], 0.02 + left)
         output, slope = live.oracle.differentiate(point, live.rows, loss, smoothing * left, draws=1)
         if not noisy:

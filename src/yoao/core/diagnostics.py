@@ -80,7 +80,7 @@ class Diagnostics:
 
     @property
     def near_chance(self) -> bool:
-        if (count := self["labelled"]) < FEWEST_LABELLED:
+        if (count := self["labelled"]) < FEWEST_LABELLED or not self.classes:
             return False
         chance = 1 / self.classes
         error = math.sqrt(chance * (1 - chance) / count)
@@ -101,6 +101,11 @@ class Diagnostics:
     def warnings(self) -> list[str]:
         """What the reader of the run's figures has to know."""
         chance = [self.chance_warning()] * self.near_chance
+        if self["labelled"] and not (self.classes or self["right"]):
+            chance = [
+                "The model misses the truth on every clean input already, so there was nothing to "
+                "fool; check the labels, or leave them out to attack its own answers."
+            ]
         return [*self.notes, *self.messages.values(), *chance, *self.of_inputs()]
 
     def of_inputs(self) -> list[str]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from yoao.core.outputs import spread
+from yoao.core.samples import row_digests
 
 # A model's output for some rows. It is a tensor of (rows, values), unless the task has a type of
 # its own that can be indexed, cloned and detached like one.
@@ -48,6 +49,14 @@ class Goal(ABC):
         """What the fixed-budget attacks raise."""
         return -self.margin(output)
 
+    def harm(self, output: Output) -> Tensor:
+        """For a graded task, what `evaluate` keeps the highest of. It needs no gradient."""
+        return -self.margin(output)
+
+    def soft_harm(self, output: Output, progress: float) -> Tensor:
+        """What the search for that raises. `progress` goes from 0 to 1."""
+        return self.loss(output)
+
     def own_score(self, output: Output) -> Tensor:
         """The score that the boundaries' scores have to pass, such as the label's logit."""
         return -self.gaps(output).amax(1)
@@ -77,7 +86,8 @@ class Goal(ABC):
 
     def cache_key(self) -> Tensor:
         """What `gaps` depends on besides the output, as a whole number for each row."""
-        raise NotImplementedError
+        own = (v for n, v in vars(self).items() if isinstance(v, Tensor) and n != "guard")
+        return row_digests(list(own))
 
 
 def soft_maximum(values: Tensor, temperature: Tensor | None) -> Tensor:

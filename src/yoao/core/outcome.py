@@ -1,6 +1,6 @@
 """One chunk's results, as a runner hands them over."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import starmap
 from typing import Any
@@ -9,6 +9,8 @@ from yoao.core.diagnostics import Diagnostics
 from yoao.core.records import Box, Record
 from yoao.core.result import Result
 from yoao.core.samples import Samples
+
+Totals = dict[str, Any]  # a task's tally, as numbers and lists
 
 
 @dataclass
@@ -23,6 +25,10 @@ class Outcome:
     saves: tuple[str, ...] = ("fooled",)  # the statuses whose images are saved
     details: Any = None  # a detector's output, clean and attacked; it must fit in JSON
     kind: type[Record] = Record
+    figures: dict[str, list[float | None]] = field(default_factory=dict)  # a task's own columns
+    totals: dict[str, Totals] = field(default_factory=dict)  # "clean", "attacked", or by budget
+    # For a row, what the report shows beyond its images: a task's "pictures", or its "changes".
+    exhibit: Callable[[int], dict[str, Any]] | None = None
 
     def records(self, ids: Sequence[str], class_names: Sequence[str]) -> list[Record]:
         """Of the examples to save."""
@@ -38,12 +44,16 @@ class Outcome:
             fields[name] = only(fields[name], readable)
         fields |= {"id": ids, "status": result.status, **self.columns}
         for name, index in NAMED_CLASSES.items():
-            fields[name] = [class_name(class_names, value) for value in fields[index]]
+            fields.setdefault(name, [class_name(class_names, value) for value in fields[index]])
         fields["image"] = fields["original"] = [""] * len(ids)
         ordered = [fields.pop(name, [None] * len(ids)) for name in self.kind.__match_args__]
         if fields:
             raise KeyError(*fields)
-        return list(starmap(self.kind, zip(*ordered, strict=True)))
+        records = list(starmap(self.kind, zip(*ordered, strict=True)))
+        for name, values in self.figures.items():
+            for record, value in zip(records, values, strict=True):
+                record.figures[name] = value
+        return records
 
 
 NAMED_CLASSES = {"label_name": "label", "clean_name": "clean_class", "predicted_name": "predicted"}

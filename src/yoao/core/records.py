@@ -1,6 +1,6 @@
 """What is kept of each input: a row of results.csv, typed. None is an empty cell."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(slots=True)
@@ -24,6 +24,7 @@ class Record:
     backwards: int
     original: str
     label_name: str
+    figures: dict[str, float | None] = field(default_factory=dict, kw_only=True)  # a task's own
 
     @property
     def attacked(self) -> bool:
@@ -60,6 +61,7 @@ class SceneRecord(Record):
 
 
 OBJECT_COUNTS = "objects", "objects_left", "clean_detections", "detections"
+RESERVED_COLUMNS = {*EvaluationRecord.__match_args__, *OBJECT_COUNTS, "method", "eps", "saved"}
 
 
 @dataclass(slots=True)

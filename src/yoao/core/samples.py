@@ -1,6 +1,7 @@
 """A run of consecutive inputs."""
 
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,15 +10,17 @@ from torch import Tensor
 
 from yoao.core.errors import InputError, brief
 
+ReadTruth = Callable[[Any], Tensor]  # checks a batch of labels, as some task has them
+
 
 @dataclass(frozen=True)
 class Samples:
     inputs: Tensor
-    labels: Tensor | None
+    labels: Tensor | None  # class indices, or another task's truth
     start: int = 0  # the first one's place among all the inputs
 
     @classmethod
-    def checked(cls, inputs: Any, labels: Any) -> "Samples":
+    def checked(cls, inputs: Any, labels: Any, truth: ReadTruth | None = None) -> "Samples":
         inputs = as_tensor(inputs, "inputs")
         if not inputs.is_floating_point():
             raise InputError(
@@ -30,7 +33,7 @@ class Samples:
             )
         if labels is None:
             return cls(inputs, None)
-        labels = as_classes(labels, "labels")
+        labels = truth(labels) if truth else as_classes(labels, "labels")
         if len(labels) != len(inputs):
             raise InputError(
                 f"There are {len(labels)} labels for inputs of shape {tuple(inputs.shape)}; "
@@ -65,6 +68,8 @@ def working_dtype(inputs: Tensor) -> torch.dtype:
 
 def as_tensor(values: Any, name: str) -> Tensor:
     try:
+        if hasattr(values, "to_numpy"):  # pandas, whose own indices need not count from 0
+            values = values.to_numpy()
         return values.detach() if isinstance(values, Tensor) else torch.tensor(values)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"The {name} are not a tensor ({brief(error)}); convert them.") from error
@@ -75,10 +80,25 @@ def as_classes(values: Any, name: str) -> Tensor:
     if classes.ndim > 1 and classes.numel() != len(classes):
         raise InputError(
             f"The {name} have shape {tuple(classes.shape)}; pass one class index for each input, "
-            "such as the argmax of one-hot rows; multi-label targets cannot be attacked."
+            "such as the argmax of one-hot rows, or name the task, such as task=Multilabel() "
+            "(--task multilabel) for a multi-label model."
         )
     whole = classes.real.long() if classes.is_complex() else classes.long()
     fractional = classes.is_complex() or (classes.is_floating_point() and (whole != classes).any())
     if fractional or (whole < 0).any():
-        raise InputError(f"The {name} must be class indices: whole numbers from 0.")
+        raise InputError(
+            f"The {name} must be class indices: whole numbers from 0; for a regressor, give "
+            "task=Regression(tolerance) (--task regression)."
+        )
     return whole.reshape(-1)
+
+
+def row_digests(tensors: Sequence[Tensor]) -> Tensor:
+    """A whole number for each row, which changes with that row of any of the tensors."""
+
+    def digest(rows: Sequence[Tensor]) -> int:
+        content = b"".join(row.reshape(-1).view(torch.uint8).numpy().tobytes() for row in rows)
+        return int.from_bytes(hashlib.sha256(content).digest()[:7])
+
+    each = zip(*(values.detach().cpu().contiguous() for values in tensors), strict=True)
+    return torch.tensor([digest(rows) for rows in each], device=tensors[0].device)

@@ -34,6 +34,7 @@ class Threat:
     # Inputs such as k·(1/255) miss k/255 by a rounding error, which must not count as a change.
     nearly_on_grid: bool = False
     radii: Tensor | None = None  # a budget for each row, in place of `eps`, which is their largest
+    spacing: Tensor | None = None  # for each entry, the step of a whole number, or 0 if continuous
 
     def __getitem__(self, rows: Tensor) -> "Threat":
         per_row = self.mask, self.limit, self.radii
@@ -60,6 +61,10 @@ class Threat:
     def level(self) -> float:
         """The spacing of the grid, or 0 without one."""
         return self.span / (self.levels - 1) if self.levels else 0.0
+
+    @property
+    def is_discrete(self) -> bool:
+        return bool(self.levels) or self.spacing is not None
 
     @property
     def has_whole_distances(self) -> bool:
@@ -94,7 +99,7 @@ class Threat:
         if boxed := self.eps is not None and isinstance(self.norm, Linf):
             points = points.maximum(self._box[0]).clamp_(max=self._box[1])
         points = self._make_valid(points)
-        if self.eps is None or (boxed and not self.levels):
+        if self.eps is None or (boxed and not self.is_discrete):
             return points
         over = where(~self._within_budget(points))
         if len(over):
@@ -110,13 +115,13 @@ class Threat:
 
     @cached_property
     def continuous(self) -> "Threat":
-        return replace(self, levels=None)
+        return replace(self, levels=None, spacing=None)
 
     def scaled(self, factor: float) -> "Threat":
         """With another budget, and off the grid."""
         assert self.eps is not None
         radii = None if self.radii is None else factor * self.radii
-        return replace(self, eps=factor * self.eps, radii=radii, levels=None)
+        return replace(self, eps=factor * self.eps, radii=radii, levels=None, spacing=None)
 
     def allows(self, points: Tensor) -> Tensor:
         return (self._make_valid(points) == points).all(-1) & self._within_budget(points)
@@ -136,6 +141,12 @@ class Threat:
             points = self.snap(points)
             if self.nearly_on_grid:
                 points = self.x.where(points == self.snap(self.x), points)
+        if self.spacing is not None:
+            whole = self.spacing > 0
+            moved = (
+                self.x + ((points - self.x) / self.spacing.where(whole, 1)).round() * self.spacing
+            )
+            points = (moved.clamp(*self.bounds) if self.bounds else moved).where(whole, points)
         return points if self.mask is None else points.where(self.mask, self.x)
 
     def _within_budget(self, points: Tensor) -> Tensor:
@@ -156,7 +167,8 @@ class Threat:
         delta = points - self.x
         if isinstance(self.norm, Linf):  # Only rounding to the grid can have left the box.
             excess = delta.abs() > self._reach[:, None]
-            return self._make_valid(points - delta.sign() * excess * self.level)
+            step = self.level if self.spacing is None else self.spacing
+            return self._make_valid(points - delta.sign() * excess * step)
         delta = self.norm.shrink(delta, self.radius)
         # Rounding can undo the projection: find the largest share of it that still fits.
         fits = self._within_budget(points := self._make_valid(self.x + delta))

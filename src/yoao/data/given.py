@@ -5,6 +5,7 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Sequence, Sized
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,10 @@ from torch import Tensor
 from torch.utils import data as loading
 
 from yoao.core.errors import InputError
-from yoao.core.samples import Samples
+from yoao.core.samples import ReadTruth, Samples
 from yoao.core.seeds import random_state
 from yoao.core.threat import GRID_TOLERANCE
-from yoao.data.imageset import ImageSet
+from yoao.data.imageset import ImageSet, Truth
 from yoao.data.indexed import Indexed
 from yoao.data.stream import chunks, inputs_and_labels
 
@@ -27,24 +28,27 @@ Read = Callable[[Sequence[int]], Tensor]
 
 
 def as_image_set(
-    data: Any, labels: Any, bounds: tuple[float, float], scratch: Path | None, learning: bool
-) -> ImageSet:
+    data: Any, labels: Any, bounds: tuple[float, float], scratch: Path | None, learning: bool,
+    truth: ReadTruth | None = None,
+) -> ImageSet:  # fmt: skip
     """Reads the data once, for its labels and each input's digest, and keeps no input in memory.
 
     What cannot be read twice alike is copied to a nameless file in `scratch`. For `learning`, a
-    Dataset's random transforms are drawn afresh at each read.
+    Dataset's random transforms are drawn afresh at each read, unless they may move a `truth` too.
     """
     if (
         isinstance(data, np.ndarray) and data.ndim > 1 and data.size
     ):  # It may be mapped from a file.
-        stand_in = Samples.checked(torch.zeros(()).expand(data.shape), labels)
+        stand_in = Samples.checked(torch.zeros(()).expand(data.shape), labels, truth)
         step = max(SCAN_ENTRIES // data[0].size, 1)
         starts = range(0, len(data), step)
         stream: Any = (Samples.checked(data[start : start + step], None) for start in starts)
         classes = [] if stand_in.labels is None else [stand_in.labels]
     else:
-        stream, classes = chunks(data, labels, lambda size: max(SCAN_ENTRIES // size, 1)), []
-    read = reader(data, learning) or Spool(scratch)
+        stream = chunks(data, labels, lambda size: max(SCAN_ENTRIES // size, 1), truth=truth)
+        classes = []
+    read = reader(data, learning and not truth, truth) or Spool(scratch)
+    spooled = Spool(scratch) if truth and labels is None else None
     digests, on_grid = bytearray(), True
     for samples in stream:
         inputs = samples.inputs.cpu().contiguous()
@@ -54,15 +58,20 @@ def as_image_set(
             digests += hashlib.sha256(kind + row.tobytes()).digest()
         on_grid = on_grid and lie_on_grid(inputs, bounds, ImageSet.levels)
         if samples.labels is not None:
-            classes.append(samples.labels.cpu())
+            (classes if spooled is None else spooled).append(samples.labels.cpu().contiguous())
         if isinstance(read, Spool):
             read.append(inputs)
     size = hashlib.sha256().digest_size
-    return ImageSet(
+    data = ImageSet(
         [str(row) for row in range(len(digests) // size)], torch.cat(classes) if classes else None,
         tuple(inputs.shape[1:]), read, lambda row: bytes(digests[size * row : size * (row + 1)]),
         "none", bounds=bounds, given=True, on_grid=on_grid,
     )  # fmt: skip
+    if spooled is not None and spooled.filled:
+        return replace(data, truth=Truth.reading(spooled))
+    if truth and data.labels is not None:
+        return replace(data, labels=None, truth=Truth.of(data.labels))
+    return data
 
 
 def lie_on_grid(inputs: Tensor, bounds: tuple[float, float], levels: int) -> bool:
@@ -90,7 +99,7 @@ def refuse_shuffling(data: Any) -> None:
         )
 
 
-def reader(data: Any, learning: bool) -> Read | None:
+def reader(data: Any, learning: bool, truth: ReadTruth | None) -> Read | None:
     """Reads any rows of the data itself, if it gives them alike each time."""
     read: Callable[[Sequence[int]], Samples]
     if isinstance(data, np.ndarray):
@@ -102,12 +111,12 @@ def reader(data: Any, learning: bool) -> Read | None:
 
         def read(rows: Sequence[int]) -> Samples:
             batch = data.collate_fn([data.dataset[row] for row in rows])
-            return Samples.checked(*inputs_and_labels(batch))
+            return Samples.checked(*inputs_and_labels(batch), truth)
 
     elif isinstance(data, loading.IterableDataset) or not isinstance(data, Sized):
         return None
     else:
-        read = Indexed.of(data, None).read
+        read = Indexed.of(data, None, truth).read
     before = random_state(cpu := torch.device("cpu"))
     try:
         single = len(read([0])) == 1
@@ -117,8 +126,14 @@ def reader(data: Any, learning: bool) -> Read | None:
     return (lambda rows: read(rows).inputs.cpu()) if single and steady else None
 
 
+def as_bytes(rows: Tensor) -> Any:
+    return rows.reshape(len(rows), -1).view(torch.uint8).numpy()
+
+
 class Spool:
-    """Inputs of one shape, in a file that the system removes when the process ends."""
+    """Rows of one shape, in a file that the system removes when the process ends."""
+
+    filled = False
 
     def __init__(self, folder: Path | None) -> None:
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
@@ -126,13 +141,14 @@ class Spool:
         weakref.finalize(self, self._file.close)
 
     def append(self, inputs: Tensor) -> None:
-        self._like = inputs[:0].clone()
-        self._file.write(inputs.flatten(1).view(torch.uint8).numpy().data)
+        if not self.filled:
+            self._like, self.filled = inputs[:0].clone(), True
+        self._file.write(as_bytes(inputs.to(self._like.dtype)).data)
 
     def __call__(self, rows: Sequence[int]) -> Tensor:
         inputs = self._like.new_empty(len(rows), *self._like.shape[1:])
         with self._lock:
-            for row, place in zip(rows, inputs.flatten(1).view(torch.uint8).numpy(), strict=True):
+            for row, place in zip(rows, as_bytes(inputs), strict=True):
                 self._file.seek(row * len(place))
                 self._file.readinto(place.data)
         return inputs

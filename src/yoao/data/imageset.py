@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import torch
 from PIL.Image import Image
@@ -12,12 +13,38 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from yoao.core.errors import InputError
-from yoao.core.samples import Samples
+from yoao.core.samples import Samples, row_digests
 from yoao.data.sampling import families, kept_rows
 
 
+@dataclass(frozen=True)
+class Truth:
+    """Labels that are no class indices, such as tags or maps. They are read with their inputs."""
+
+    read: Callable[[Sequence[int]], Tensor]
+    source: Callable[[int], bytes]  # one row as it is stored
+    names: Sequence[str] | None = None  # of its columns
+
+    @classmethod
+    def of(cls, values: Tensor, names: Sequence[str] | None = None) -> "Truth":
+        return cls.reading(lambda rows: values[list(rows)], names)
+
+    @classmethod
+    def reading(
+        cls, read: Callable[[Sequence[int]], Tensor], names: Sequence[str] | None = None
+    ) -> "Truth":
+        return cls(read, lambda row: b"%d" % row_digests([read([row])]).item(), names)
+
+    def subset(self, rows: Sequence[int]) -> "Truth":
+        return replace(
+            self,
+            read=lambda places: self.read([rows[place] for place in places]),
+            source=lambda place: self.source(rows[place]),
+        )
+
+
 @dataclass(frozen=True, eq=False, repr=False)
-class ImageSet(Dataset[Tensor | tuple[Tensor, int]]):
+class ImageSet(Dataset[Tensor | tuple[Tensor, int | Tensor]]):
     """What `load_data` returns: a Dataset of images in [0, 1], with labels where there are any."""
 
     ids: Sequence[str]
@@ -41,6 +68,7 @@ class ImageSet(Dataset[Tensor | tuple[Tensor, int]]):
     numbered_folders: Sequence[str] = ()  # sorted as text, while the labels are their numbers
     given: bool = False  # the caller's own tensors, whose number format stays
     on_grid: bool | None = None  # whether all entries are whole levels, if that is known
+    truth: Truth | None = None  # in place of `labels`, for a task other than classification
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -49,11 +77,13 @@ class ImageSet(Dataset[Tensor | tuple[Tensor, int]]):
         described = "; ".join((self.preprocessing, *self.choices))
         return f"ImageSet({len(self)} images of shape {self.shape}, {described})"
 
-    def __getitem__(self, index: int) -> Tensor | tuple[Tensor, int]:
+    def __getitem__(self, index: int) -> Tensor | tuple[Tensor, int | Tensor]:
         index = range(len(self))[index]
         samples = self.read(slice(index, index + 1))
         image = samples.inputs[0]
-        return image if samples.labels is None else (image, int(samples.labels[0]))
+        if samples.labels is None:
+            return image
+        return image, samples.labels[0] if self.truth else int(samples.labels[0])
 
     def read(self, rows: slice | Sequence[int]) -> Samples:
         rows = range(len(self))[rows] if isinstance(rows, slice) else rows
@@ -64,6 +94,8 @@ class ImageSet(Dataset[Tensor | tuple[Tensor, int]]):
         inputs = inputs if self.given else inputs.float()
         if self.unreadable:
             inputs[[self.ids[row] in self.unreadable for row in rows]] = torch.nan
+        if self.truth:
+            return Samples(inputs, self.truth.read(rows))
         return Samples(inputs, None if self.labels is None else self.labels[list(rows)])
 
     def subset(self, rows: Sequence[int]) -> "ImageSet":
@@ -73,6 +105,7 @@ class ImageSet(Dataset[Tensor | tuple[Tensor, int]]):
             labels=None if self.labels is None else self.labels[list(rows)],
             pixels=lambda places: self.pixels([rows[place] for place in places]),
             source=lambda place: self.source(rows[place]),
+            truth=self.truth and self.truth.subset(rows),
             divided=None,
         )
 
@@ -113,4 +146,13 @@ class ImageSet(Dataset[Tensor | tuple[Tensor, int]]):
         digest = hashlib.sha256(ascii((list(self.ids), labels)).encode())
         for row in range(len(self)):
             digest.update(self.source(row))
+            if self.truth:
+                digest.update(self.truth.source(row))
         return digest.hexdigest()
+
+
+def class_names_of(model: Any, data: Any) -> list[str]:
+    names = getattr(model, "class_names", None) or getattr(data, "class_names", None)
+    if not names and isinstance(data, ImageSet) and data.truth:
+        names = data.truth.names
+    return list(map(str, names or ()))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from yoao.core.samples import Samples
+from yoao.core.samples import ReadTruth, Samples
 from yoao.data.imageset import ImageSet
 from yoao.data.stream import chunks, collated, inputs_and_labels
 
@@ -22,13 +22,14 @@ class Indexed:
     read: Callable[[Sequence[int]], Samples]
 
     @classmethod
-    def of(cls, data: Any, labels: Any) -> "Indexed":
+    def of(cls, data: Any, labels: Any, truth: ReadTruth | None = None) -> "Indexed":
         """Only what cannot be indexed, a DataLoader or a stream, is copied into memory."""
-        stream = chunks(data, labels, lambda entries: COPIED_AT_ONCE)  # It refuses what is no data.
+        # It refuses what is no data.
+        stream = chunks(data, labels, lambda entries: COPIED_AT_ONCE, truth=truth)
         if isinstance(data, ImageSet):
             return cls(len(data), data.read)
         if isinstance(data, Tensor | np.ndarray):
-            whole = Samples.checked(data, labels)
+            whole = Samples.checked(data, labels, truth)
         elif (
             isinstance(data, DataLoader | IterableDataset)
             or not isinstance(data, Sized)
@@ -39,7 +40,8 @@ class Indexed:
             items: Any = data
 
             def read(rows: Sequence[int]) -> Samples:
-                return Samples.checked(*inputs_and_labels(collated([items[row] for row in rows])))
+                batch = collated([items[row] for row in rows])
+                return Samples.checked(*inputs_and_labels(batch), truth)
 
             return cls(len(data), read)
         return cls(len(whole), lambda rows: whole[list(rows)])

@@ -68,7 +68,7 @@ def chosen(place: Path, splits: Splits, request: Request) -> ImageSet:
     def judged(request: Request) -> ImageSet | None:
         first = None
         for name in (name for kind in (TEST, VALIDATION) for name in named(kind)):
-            if (data := read(name, request)).labels is not None:
+            if (data := read(name, request)).labels is not None or data.truth:
                 return data
             first = first or data
         return first

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 from yoao.core.errors import InputError, brief
-from yoao.core.samples import Samples
+from yoao.core.samples import ReadTruth, Samples
 from yoao.data.imageset import ImageSet
 from yoao.data.pictures import as_shares, as_shown
 
@@ -30,11 +30,12 @@ def count_inputs(data: Any) -> int | None:
 
 
 def chunks(
-    data: Any, labels: Any, size: ChunkSize, starts: Iterable[int] | None = None
-) -> Iterator[Samples]:
-    """`starts` chooses among the chunks of an ImageSet."""
+    data: Any, labels: Any, size: ChunkSize, starts: Iterable[int] | None = None,
+    truth: ReadTruth | None = None,
+) -> Iterator[Samples]:  # fmt: skip
+    """`starts` chooses among the chunks of an ImageSet. Without `truth`, labels are classes."""
     if isinstance(data, Tensor | np.ndarray):
-        return regrouped([Samples.checked(data, labels)], size)
+        return regrouped([Samples.checked(data, labels, truth)], size)
     # Such as a Hugging Face data set, which is no subclass of torch's.
     indexed = isinstance(data, Sized) and hasattr(data, "__getitem__")
     if not isinstance(data, Dataset | DataLoader) and (
@@ -50,7 +51,7 @@ def chunks(
         rows = size(math.prod(data.shape))
         return read_ahead(data, rows, range(0, len(data), rows) if starts is None else starts)
     loader = data if isinstance(data, DataLoader) else DataLoader(data, 32, collate_fn=collated)
-    return regrouped(unpacked(loader), size)
+    return regrouped(unpacked(loader, truth), size)
 
 
 def read_ahead(data: ImageSet, size: int, starts: Iterable[int]) -> Iterator[Samples]:
@@ -92,13 +93,15 @@ def collated(items: list[Any]) -> Any:
     images = [as_shares(as_shown(x)) if isinstance(x, Image) else x for x, _ in pairs]
     if pairs[0][1] is None:
         return default_collate(images)
-    return default_collate(images), default_collate([label for _, label in pairs])
+    # A list of numbers, such as a row of tags, would be collated column by column.
+    labels = [np.array(y) if isinstance(y, list | tuple | Image) else y for _, y in pairs]
+    return default_collate(images), default_collate(labels)
 
 
-def unpacked(loader: Iterable[Any]) -> Iterator[Samples]:
+def unpacked(loader: Iterable[Any], truth: ReadTruth | None) -> Iterator[Samples]:
     try:
         for batch in loader:
-            yield Samples.checked(*inputs_and_labels(batch))
+            yield Samples.checked(*inputs_and_labels(batch), truth)
     except (TypeError, RuntimeError) as error:
         raise InputError(
             f"The data cannot be read in batches ({brief(error)}); each item must be a tensor, "

@@ -13,9 +13,10 @@ from torch import Tensor, nn
 
 from yoao.core.errors import InputError, brief
 from yoao.core.oracle import Oracle
+from yoao.core.task import Task
 from yoao.core.threat import Threat
 from yoao.store.answers import scores_of
-from yoao.store.identity import fingerprint, fixed_input, layers_digest
+from yoao.store.identity import fingerprint, fixed_input, layers_digest, task_digest
 from yoao.store.source import source_around
 from yoao.store.tensors import raw
 
@@ -28,7 +29,7 @@ PLAIN_LIBRARIES = {"torch", "torchvision", "timm", "transformers", "yoao"}
 
 
 def open_cache(
-    folder: Path, most_bytes: float, oracle: Oracle, head: Threat
+    folder: Path, most_bytes: float, oracle: Oracle, head: Threat, task: Task | None = None
 ) -> "GradientCache | None":
     """The cache for the oracle's model, unless its passes do not repeat. `head` has real inputs."""
     classifier, model, x = oracle.network, oracle.network.model, head.x
@@ -42,6 +43,7 @@ def open_cache(
         return None
     half = bool(oracle.source.view and oracle.source.view.half)
     key = fingerprint(model, answer, classifier.normalize, oracle.shape, x.dtype, half)
+    key += task_digest(task).encode() if task and not task.classifies else b""
     cache = GradientCache(folder, most_bytes, key)
     libraries = {type(module).__module__.partition(".")[0] for module in source.modules}
     if source.parts or libraries - PLAIN_LIBRARIES:

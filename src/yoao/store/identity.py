@@ -4,17 +4,20 @@ import hashlib
 import sys
 from collections.abc import Container, Iterable, Iterator, Mapping
 from functools import partial
+from numbers import Number
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from yoao.core.heap import reusing_freed_memory
 from yoao.core.network import Network
+from yoao.core.task import Task
 from yoao.data.imageset import ImageSet
 from yoao.store import answers
 from yoao.store.answers import Answer
-from yoao.store.source import Source, source_around
+from yoao.store.source import Source, source_around, source_of
 from yoao.store.tensors import raw
 
 # Options that an earlier release did not have, each with the value that it behaved as.
@@ -51,6 +54,21 @@ def layers_digest(model: object, source: Source) -> bytes:
     ]
     own = set(map(id, modules_of(model)))
     return weights_digest((m for m in source.modules if id(m) not in own), repr(layers).encode())
+
+
+def task_digest(task: Task) -> str:
+    """Of its settings, and of any code of the caller's that it is or holds."""
+
+    def content(value: Any) -> str:
+        if isinstance(value, Tensor | np.ndarray):
+            return tensor_digest(torch.as_tensor(value))
+        return repr(value) if isinstance(value, Number | str | list | tuple | None) else ""
+
+    settings = task.settings()
+    source = source_of((type(task), list(settings.values())))
+    values = repr((task.title, {name: content(value) for name, value in settings.items()}))
+    found = values.encode() + source.digest().encode() + layers_digest(None, source)
+    return hashlib.sha256(found).hexdigest()
 
 
 def fixed_input(entries: int, bounds: tuple[float, float] | None) -> Tensor:

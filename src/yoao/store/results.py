@@ -20,7 +20,7 @@ _COLUMNS: dict[type, dict[str, tuple[type, bool]]] = {}
 def columns_of(kind: type) -> dict[str, tuple[type, bool]]:
     """Each column's type, and whether it may be None."""
     if kind not in _COLUMNS:
-        hints = get_type_hints(kind).items()
+        hints = [pair for pair in get_type_hints(kind).items() if pair[0] != "figures"]
         _COLUMNS[kind] = {n: ((get_args(h) or [h])[0], bool(get_args(h))) for n, h in hints}
     return _COLUMNS[kind]
 
@@ -33,7 +33,9 @@ def as_text(record: Record | Box) -> dict[str, str]:
             return format(value, FORMATS.get(name, USUAL_FORMAT))
         return str(int(value) if kind is bool else value)
 
-    return {name: cell(name, kind) for name, (kind, _) in columns_of(type(record)).items()}
+    cells = {name: cell(name, kind) for name, (kind, _) in columns_of(type(record)).items()}
+    figures = record.figures.items() if isinstance(record, Record) else ()
+    return cells | {name: "" if v is None else format(v, USUAL_FORMAT) for name, v in figures}
 
 
 def parsed_as(kind: type[R], row: Mapping[str, str]) -> R:
@@ -46,9 +48,12 @@ def parsed_as(kind: type[R], row: Mapping[str, str]) -> R:
     return kind(**values)
 
 
-def parsed(row: Mapping[str, str]) -> Record:
+def parsed(row: Mapping[str, str], figures: Sequence[str] = ()) -> Record:
+    """`figures` are the columns of the run's task."""
     kind = EvaluationRecord if "closest" in row else SceneRecord if "objects" in row else Record
-    return parsed_as(kind, row)
+    record = parsed_as(kind, row)
+    record.figures = {name: float(row[name]) if row[name] else None for name in figures}
+    return record
 
 
 def read_records(folder: RunFolder) -> Iterator[Any]:

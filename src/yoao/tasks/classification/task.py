@@ -16,6 +16,7 @@ from yoao.core.outcome import Outcome
 from yoao.core.outputs import spread
 from yoao.core.problem import Problem
 from yoao.core.result import Result
+from yoao.core.samples import as_classes
 from yoao.core.task import Request, Task
 from yoao.tasks.classification.classifier import Classifier
 from yoao.tasks.classification.normalization import better_normalization
@@ -95,6 +96,12 @@ class ClassGoal(Goal):
 class Classification(Task):
     """Without labels, the model's own classes serve."""
 
+    classifies = True
+    assumed: bool = False  # It was not named, so a model that looks otherwise is refused.
+
+    def checked(self, values: Tensor, role: str) -> Tensor:
+        return as_classes(values, role)
+
     def goal(self, clean: Tensor, request: Request) -> ClassGoal:
         check_classes("label", request.labels, clean.shape[1])
         check_classes("target", request.targets, clean.shape[1])
@@ -108,7 +115,8 @@ class Classification(Task):
 
     def examine(self, oracle: Oracle, x: Tensor, request: Request, thorough: bool) -> None:
         # A floor on confidence is a demand on the model's own output.
-        allow_for_quirks(oracle, x, request.labels is not None, not request.confidence, thorough)
+        known = request.labels is not None or not self.assumed
+        allow_for_quirks(oracle, x, known, not request.confidence, thorough)
 
     def complete(self, outcome: Outcome, chunk: Problem, final: Tensor, thorough: bool) -> Outcome:
         samples, result, found = outcome.samples, outcome.result, outcome.diagnostics
