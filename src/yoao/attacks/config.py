@@ -48,7 +48,8 @@ class AttackConfig:
     seed: int = 0
     cache: str | os.PathLike[str] | None = None
     cache_gb: float = 2.0
-    substitute: Model | None = None
+    substitute: Model | Sequence[Model] | None = None
+    queries: int | None = None  # a cap on the model's passes for each input
     task: Task | None = None  # by default, classification
     features: Features | None = None  # With ranges of their own, `bounds` are those of shares.
     extras: Mapping[str, Any] | None = None
@@ -116,6 +117,8 @@ class AttackConfig:
             raise InputError(f"precision must be 'auto' or 'full', not {self.precision!r}.")
         if self.batch_size is not None:
             check_whole("batch_size", self.batch_size, least=1)
+        if self.queries is not None:
+            check_whole("queries", self.queries, least=2)  # the clean pass, and the verdict
         check_whole("seed", self.seed, least=0, most=2**64 - 1)
         if not 0 < self.cache_gb < math.inf:
             raise InputError(f"cache_gb must be a size above 0, not {self.cache_gb!r}.")

@@ -171,7 +171,9 @@ def model_settings(options: given.InputOptions) -> dict[str, Any]:
 def run_settings(options: given.RunOptions) -> dict[str, Any]:
     mask, levels = options.mask and read_mask(options.mask), values.parse_levels(options.levels)
     own = {"batch_size": options.batch_size, "substitute": options.substitute or None}
-    return model_settings(options) | own | {"mask": mask, "levels": levels}
+    return (
+        model_settings(options) | own | {"mask": mask, "levels": levels, "queries": options.queries}
+    )
 
 
 def method_settings(options: given.MethodOptions) -> dict[str, Any]:

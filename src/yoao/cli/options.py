@@ -63,7 +63,10 @@ class InputOptions(JobOptions):
 class RunOptions(InputOptions):
     mask: Annotated[Path | None, option("White where pixels may change.", "IMAGE", ATTACK)] = None
     levels: Levels = "auto"
-    substitute: Annotated[str | None, option("Its gradients stand in.", "SPEC", ATTACK)] = None
+    substitute: Annotated[
+        list[str] | None, option("Its gradients stand in; repeat for several.", "SPEC", ATTACK)
+    ] = None
+    queries: Annotated[int | None, option("A cap on each input's passes.", "N", ATTACK)] = None
 
     batch_size: Annotated[int | None, option("By default, what fits.", "N", ENGINE)] = None
     workers: Workers = 1

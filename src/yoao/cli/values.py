@@ -62,6 +62,6 @@ def by_method(pairs: Sequence[str] | None, methods: Sequence[str]) -> dict[str, 
 
 def named_paths(options: Any) -> list[Path]:
     own = vars(options)
-    specs = own["model"], own.get("substitute"), *(own.get("transfer") or ())
+    specs = own["model"], *(own.get("substitute") or ()), *(own.get("transfer") or ())
     paths = [v.expanduser() for name, v in own.items() if isinstance(v, Path) and name != "out"]
     return paths + [path for spec in specs if spec for path in paths_in(spec)]

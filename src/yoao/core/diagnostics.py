@@ -42,6 +42,8 @@ class Diagnostics:
     concerned: dict[str, list[int]] = field(default_factory=dict)  # a few places, by check
     start: int = 0  # the chunk's place among the inputs
     messages: dict[str, str] = field(default_factory=dict)  # of the checks that word their own
+    # By a number of queries: the distance of each attacked input's nearest example until then.
+    nearest: dict[str, list[float | None]] = field(default_factory=dict)
 
     @classmethod
     def joined(cls, parts: Iterable["Diagnostics"]) -> "Diagnostics":
@@ -54,6 +56,8 @@ class Diagnostics:
             whole.messages = part.messages | whole.messages
             for check, places in part.concerned.items():
                 whole.concerned[check] = (whole.concerned.get(check, []) + places)[:NAMES_SHOWN]
+            for queries, distances in part.nearest.items():
+                whole.nearest.setdefault(queries, []).extend(distances)
             whole.classes = part.classes
         whole.counts = dict(counts)
         return whole

@@ -51,7 +51,7 @@ ADAPTIVE = "Give a differentiable `substitute`, or try a higher effort."
 RULES = {
     "normalization": Rule(
         "Normalisation", "doubt", "", "", of_attack=False,
-        skipped="there are no labels",
+        skipped="there are no labels, or the model is only queried",
     ),
     "units": Rule("Units", "void", "", "", of_attack=False),
     "invalid": Rule(

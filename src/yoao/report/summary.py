@@ -90,6 +90,8 @@ def circumstances(manifest: Mapping[str, Any]) -> list[tuple[str, str]]:
         f"{name} {value}" for name, value in settings["options"].items() if value is not None
     )
     options = f"effort {settings['effort']:g}" if "effort" in settings else options
+    if "queries" in settings:
+        options = ", ".join(filter(None, (options, f"at most {settings['queries']:,} queries")))
     budgets = settings.get("budgets") or [settings["eps"]]
     budget = "no budget" if None in budgets else f"budget {', '.join(map(budget_text, budgets))}"
     levels, targets = settings["levels"], settings["targets"]

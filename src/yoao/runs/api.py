@@ -65,7 +65,8 @@ def attack(
     seed: int = 0,
     cache: Place | None = None,
     cache_gb: float = 2.0,
-    substitute: Model | None = None,
+    substitute: Model | Sequence[Model] | None = None,
+    queries: int | None = None,
     out: Place | None = None,
     overwrite: bool = False,
     device: Device = None,
@@ -101,7 +102,9 @@ def attack(
         seed: For any random numbers that the method or the model draws.
         cache: A folder that keeps clean passes and first gradients for later runs.
         cache_gb: The most that the cache may hold.
-        substitute: A differentiable stand-in for the model, which gives the gradients.
+        substitute: A differentiable stand-in for the model, which gives the gradients, or several.
+        queries: A hard cap on the model's passes for each input, for the methods without its
+            gradients. docs/black-box.md has more.
         out: A run folder, as the command writes it. The data is then taken a chunk at a time, the
             examples are read from there when asked for, and the same call resumes a stopped run.
         overwrite: Whether to replace another run in `out`, once this one is finished.
@@ -116,6 +119,7 @@ def attack(
         method, norm, eps, steps, options, targets=targets, confidence=confidence, levels=levels,
         bounds=bounds, normalize=normalize, mask=mask, precision=precision, batch_size=batch_size,
         seed=seed, cache=cache, cache_gb=cache_gb, substitute=substitute, task=task,
+        queries=queries,
     )  # fmt: skip
     if task and (out or cache):
         raise InputError("A run folder and the cache serve classifiers only; leave them out.")
@@ -146,7 +150,8 @@ def compare(
     seed: int = 0,
     cache: Place | None = None,
     cache_gb: float = 2.0,
-    substitute: Model | None = None,
+    substitute: Model | Sequence[Model] | None = None,
+    queries: int | None = None,
     out: Place | None = None,
     overwrite: bool = False,
     device: Device = None,
@@ -167,6 +172,7 @@ def compare(
         steps: For every method that takes steps.
         options: Each method's own, such as `{"square": {"steps": 1000}}`.
         transfer: One or several other models, on which the examples are tried too.
+        queries: Take no gradient of the model, and pass each input through it at most so often.
 
     Raises:
         InputError: The model, data or settings cannot be used. The message names the remedy.
@@ -176,7 +182,7 @@ def compare(
         listed(methods), norm, [] if eps is None else listed(eps), steps, options or {},
         bool(others), targets=targets, confidence=confidence, levels=levels, bounds=bounds,
         normalize=normalize, mask=mask, precision=precision, batch_size=batch_size, seed=seed,
-        cache=cache, cache_gb=cache_gb, substitute=substitute,
+        cache=cache, cache_gb=cache_gb, substitute=substitute, queries=queries,
     )  # fmt: skip
     running = out, overwrite, device, progress
     with job_of("compare", every[0], model, images, labels, *running, rereads=True) as job:
@@ -195,7 +201,8 @@ def evaluate(
     expected_accuracy: float | None = None,
     fail_under: float | None = None,
     accept: Sequence[str] = (),
-    substitute: Model | None = None,
+    substitute: Model | Sequence[Model] | None = None,
+    queries: int | None = None,
     levels: Levels = None,
     bounds: tuple[float, float] | None = (0, 1),
     normalize: Normalize | None = None,
@@ -224,6 +231,7 @@ def evaluate(
         fail_under: The robust accuracy that `passed` asks for. It also asks that no doubt stands.
         accept: The names of checks whose doubts may stand.
         substitute: A differentiable stand-in, or an undefended twin, whose gradients are tried too.
+        queries: Take no gradient of the model, and pass each input through it at most so often.
         levels: None is continuous, as in the literature. 256 allows only 8-bit examples.
 
     Raises:
@@ -232,7 +240,7 @@ def evaluate(
     plan = EvaluationConfig.resolve(
         norm, eps, effort, expected_accuracy, fail_under, accept, substitute=substitute,
         levels=levels, bounds=bounds, normalize=normalize, mask=mask, precision=precision,
-        batch_size=batch_size, seed=seed,
+        batch_size=batch_size, seed=seed, queries=queries,
     )  # fmt: skip
     running = out, overwrite, device, progress
     with job_of("evaluate", plan.settings, model, images, labels, *running) as job:

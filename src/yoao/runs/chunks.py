@@ -20,11 +20,14 @@ from yoao.core.records import Record
 from yoao.core.result import Result
 from yoao.core.samples import working_dtype
 from yoao.data.depth import SHALLOW
+from yoao.report.queries import by_queries
 from yoao.report.summary import summarize
 from yoao.runs.job import Job
 from yoao.runs.manifest import input_format
+from yoao.runs.queried import keep_answers
 from yoao.runs.results import result_of
 from yoao.store.finished import ORIGINALS_SAVED, Collector, Run, rank
+from yoao.store.journal import AnswerJournal
 from yoao.store.results import ImageWriter, as_text, parsed, read_records
 from yoao.store.run_folder import RunFolder
 
@@ -75,6 +78,7 @@ class ChunkRun:
         self.images = ImageWriter(self.folder, job.data.ids, bounds, job.data.levels)
         opened = group.share(lambda: self._open(manifest(), job.config.overwrite))
         self.folder.replaces, self.runner.fixed_chunk_size, missing = opened
+        keep_answers(self.runner, self.folder)
         if missing:
             prepare()
         self._work(missing)
@@ -111,6 +115,7 @@ class ChunkRun:
     def _summary(self, parts: list[Diagnostics], seconds: float) -> dict[str, Any]:
         diagnostics = Diagnostics.joined(parts)
         summary = summarize(self.records(), bool(diagnostics["labelled"]), seconds)
+        summary |= by_queries(diagnostics.nearest)
         return summary | {"notes": diagnostics.warnings()} | self.figures(diagnostics, summary)
 
     @property
@@ -170,6 +175,7 @@ class ChunkRun:
         # After its images, so that a row never names a missing file.
         piece = {"rows": [*map(as_text, rows)], "findings": asdict(outcome.diagnostics)}
         self.folder.store_piece(start, piece | {"seconds": seconds, "details": outcome.details})
+        AnswerJournal(self.folder, start).discard()
 
     def _assemble(self) -> None:
         folder, parts, seconds = self.folder, [], 0.0

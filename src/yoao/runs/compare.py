@@ -63,7 +63,9 @@ def comparison_settings(
                 f"An attack that stops early understates transfer; leave {name}.early_stop out."
             )
         own[2] = own[2] if "steps" in known or callable(given[name]) else None
-        return AttackConfig.resolve(given[name], own[0], own[1], own[2], rest, **shared)
+        # A cap on queries leaves the methods that take gradients as they are.
+        capped = shared | ({"queries": None} if found[name].needs == "gradients" else {})
+        return AttackConfig.resolve(given[name], own[0], own[1], own[2], rest, **capped)
 
     if not budgets:
         free = [resolve(name, None).eps for name in given if "eps" not in options.get(name, {})]

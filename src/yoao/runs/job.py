@@ -14,6 +14,7 @@ from torch import Tensor
 
 from yoao.attacks.config import AttackConfig
 from yoao.attacks.runner import Runner
+from yoao.core.ensemble import models_in
 from yoao.core.errors import InputError
 from yoao.core.network import Model, Normalize
 from yoao.core.seeds import own_random_numbers
@@ -243,7 +244,7 @@ class Job:
 
     def resolved(self, settings: AttackConfig) -> AttackConfig:
         """With what only the model and the data can settle: a class's name, and the grid."""
-        substitute = None if settings.substitute is None else self.load(settings.substitute)
+        substitute = [self.load(model) for model in models_in(settings.substitute)] or None
         levels, data = settings.levels, self.data
         # The command's examples are files by default, so they lie on the grid of the data's own.
         if levels == "auto" and self.folder and settings.bounds:

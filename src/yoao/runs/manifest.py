@@ -22,6 +22,7 @@ from yoao.core.objects import Objects
 from yoao.core.samples import as_classes, as_tensor
 from yoao.data.imageset import ImageSet
 from yoao.runs.job import Files, Job
+from yoao.runs.queried import queried_identity
 from yoao.store.answers import row_of_detections
 from yoao.store.identity import layers_digest, model_identity, tensor_digest
 from yoao.store.source import source_of
@@ -33,8 +34,9 @@ Identity = Callable[[], dict[str, Any]]
 
 
 def manifest(
-    job: Job, classifier: Network, settings: dict[str, Any], identity: Identity
-) -> dict[str, Any]:
+    job: Job, classifier: Network, settings: dict[str, Any], identity: Identity,
+    queried: Callable[[], dict[str, Any] | None] = lambda: None,
+) -> dict[str, Any]:  # fmt: skip
     """The identity, to which `identity` adds, costs passes, and only a folder has a use for it."""
     files, data = job.config.files or Files(), job.data
     statistics = plain(classifier.normalize) or classifier.own_normalization
@@ -56,7 +58,8 @@ def manifest(
         described["annotations"] = str(source or "from Python") if job.annotations else None
     if not job.folder:
         return described
-    own: dict[str, Any] = {"model": identify(job, classifier), "data": job.data_digest}
+    own: dict[str, Any] = {"model": queried() or identify(job, classifier)}
+    own["data"] = job.data_digest
     if job.config.detects:
         own["annotation file"] = annotation_digest(job)
     return described | input_format(data.read([0]).inputs) | {"identity": own | identity()}
@@ -76,6 +79,8 @@ def manifest_of(
         "levels": settings.levels,
         **{name: getattr(settings, name) for name in AS_GIVEN},
     }
+    if runner.outsider.cap:
+        described["queries"] = runner.outsider.cap
     if settings.levels == "auto":  # Some inputs are off the grid, and so are their examples.
         described |= {"levels": None, "grid where possible": True}
 
@@ -91,7 +96,8 @@ def manifest_of(
             own["attack function"] = function_digest(settings)
         return own | identity()
 
-    return manifest(job, runner.network, described | more_settings, parts)
+    queried = partial(queried_identity, job, runner)
+    return manifest(job, runner.network, described | more_settings, parts, queried)
 
 
 def input_format(inputs: Tensor) -> dict[str, Any]:

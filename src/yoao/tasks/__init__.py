@@ -3,13 +3,14 @@
 from importlib import import_module
 from typing import Any
 
-# By the name of its file, which `--task` takes too. A new task needs a line here for that.
+# Where each lives, by the name that `--task` takes.
 TASKS = {
     "classification": "classification.task.Classification",
     "multilabel": "multilabel.Multilabel",
     "regression": "regression.Regression",
-    "segmentation": "segmentation.Segmentation",
+    "segmentation": "segmentation.task.Segmentation",
     "embedding": "embedding.Embedding",
+    "verification": "embedding.Verification",
     "custom": "custom.Custom",
 }
 _HOMES = {"Goal": "yoao.core.goals", "Request": "yoao.core.task", "Task": "yoao.core.task"} | {

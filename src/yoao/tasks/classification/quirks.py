@@ -32,7 +32,7 @@ def allow_for_quirks(
     if not classifier.single_score and not classifier.head:
         if not labelled:
             refuse_other_tasks(first, taps)
-        if find_heads:
+        if find_heads and not classifier.opaque:
             classifier.head = find_head(answer, x, first, taps)
             if classifier.is_scripted and not (classifier.head or classifier.gives_probabilities):
                 classifier.head = Unsquash.of(first)

@@ -19,6 +19,7 @@ from yoao.core.result import Result
 from yoao.core.samples import as_classes
 from yoao.core.task import Request, Task
 from yoao.tasks.classification.classifier import Classifier
+from yoao.tasks.classification.labels import of_labels
 from yoao.tasks.classification.normalization import better_normalization
 from yoao.tasks.classification.quirks import allow_for_quirks
 
@@ -129,7 +130,10 @@ class Classification(Task):
         found.add("not finite", -at_target)
         found.add("labelled", 0 if samples.labels is None else len(samples))
         found.classes = chunk.clean.shape[1]
-        if not samples.start and samples.labels is not None:
+        if classifier.labels_only:
+            return of_labels(outcome)
+        # Other normalisations make invalid images, and cost queries.
+        if not samples.start and samples.labels is not None and not classifier.opaque:
             poor = found["right"] < len(samples) * (1 if thorough else USUAL_ACCURACY)
             found.tell("normalization", better_normalization(chunk, result.label) if poor else None)
         if not classifier.head:
