@@ -63,7 +63,7 @@ def ascend(
 def loss_gradient(step: Step, rounded: bool, smoothing: float = 0.0) -> Passes:
     """To stop early, a row must be fooled as it will be returned, so it is `rounded` first."""
     threat = step.problem.threat
-    point = threat.project(step.u) if rounded and threat.levels else step.u
+    point = threat.project(step.u) if rounded and threat.is_discrete else step.u
     return step.problem.gradient(point, smoothing=smoothing)
 
 

@@ -16,19 +16,22 @@ from yoao.attacks.build import (
     build_problem,
     check_images,
     chunk_mask,
-    chunk_targets,
     make_threat,
+    request_for,
     rows_on_grid,
+    task_of,
     units_warning,
 )
 from yoao.attacks.config import AttackConfig
 from yoao.attacks.outsider import Outsider
 from yoao.core.diagnostics import Diagnostics
-from yoao.core.ensemble import beside
+from yoao.core.ensemble import beside, members_of
 from yoao.core.errors import InputError, NoGradientError
+from yoao.core.feed import Feed, checked_extras
 from yoao.core.fitting import fitted
 from yoao.core.goals import Output
 from yoao.core.heap import reusing_freed_memory
+from yoao.core.measures import in_own_units, measured
 from yoao.core.network import Model
 from yoao.core.oracle import Cost, Oracle
 from yoao.core.outcome import Outcome
@@ -39,12 +42,11 @@ from yoao.core.seeds import derived_seed, reseed
 from yoao.core.task import Request
 from yoao.core.threat import Threat
 from yoao.core.verify import verify
-from yoao.data.imageset import ImageSet
+from yoao.data.imageset import ImageSet, class_names_of
 from yoao.data.resampling import ThroughLoader
 from yoao.data.stream import chunks, count_inputs
 from yoao.models.detectors import is_detector
 from yoao.store.cache import open_cache
-from yoao.tasks.classification.task import Classification
 
 SET_UP_ROWS = 8
 
@@ -53,12 +55,13 @@ class Runner:
     """A chunk's results depend on its own inputs and place alone, so any process can take it."""
 
     thorough = False  # in its tests of the model
+    first_request: Request  # of the inputs that it is set up on
 
     def __init__(self, model: Model, data: Any, labels: Any, settings: AttackConfig) -> None:
         if isinstance(data, ImageSet):
             settings = replace(settings, stored_levels=data.levels)
         self.data, self.labels, self.settings = data, labels, settings
-        self.task: Any = settings.task or Classification()
+        self.task: Any = task_of(settings)
         if not settings.task and is_detector(model):
             raise InputError("This model is an object detector; use detect.")
         self.count = count_inputs(data)
@@ -69,17 +72,23 @@ class Runner:
             self.network.resize = ThroughLoader(data.loader, data.bounds)
         self.substitute = beside(self.network, settings.substitute)
         self.outsider = Outsider(settings, self.task, self.network, self.substitute, self.thorough)
+        self.names = class_names_of(model, data)
+        extras = checked_extras(settings.extras or {}, self.count)
+        self.feed = Feed(self.network, settings.features, extras)
+        for member in members_of(self.substitute):
+            self.feed.attach(member)
         self.fixed_chunk_size = 1 if self.own_sizes else None
         self.oracle: Oracle | None = None
         self.cache: Cache | None = None
 
     def run(self, receive: Callable[[Outcome], None], starts: Iterable[int] | None = None) -> None:
         """Hands over each chunk, or those of an ImageSet that begin at `starts`. None is kept."""
-        stream = chunks(self.data, self.labels, self.chunk_size, starts)
+        stream = chunks(self.data, self.labels, self.chunk_size, starts, self.task.read_truth)
         with ExitStack() as stack:
             for network in filter(None, (self.substitute, self.network)):
                 stack.enter_context(network.borrowed(self.settings.seed))
             stack.enter_context(reusing_freed_memory(large_blocks=not self.own_sizes))
+            stack.callback(self.feed.unload)
             for samples in stream:
                 outcome = self.solve(samples)
                 outcome.result = outcome.result.to(samples.inputs.device)
@@ -99,6 +108,7 @@ class Runner:
         """Several batches, so that passes stay full while finished rows leave."""
         budget, most = (2**26, 8192) if self.network.device.type == "cuda" else (5 << 20, 512)
         size = min(2 ** int(math.log2(max(budget // entries, 1))), most)
+        size = min(size, self.task.most_rows(entries) or size)
         return self.fixed_chunk_size or max(size, self.settings.batch_size or 1)
 
     def solve(self, samples: Samples) -> Outcome:
@@ -118,7 +128,14 @@ class Runner:
             )
             result, final[on_grid] = result.where(on_grid, others_result), others_final[on_grid]
         outcome = Outcome(samples, result, self.diagnostics(samples, chunk, result))
-        return self.task.complete(outcome, chunk, final, self.thorough)
+        return self.completed(outcome, chunk, final)
+
+    def completed(self, outcome: Outcome, chunk: Problem, final: Output) -> Outcome:
+        """With what the task adds, given the output at each example, and in the inputs' units."""
+        outcome = self.task.complete(outcome, chunk, final, self.thorough)
+        if not self.task.classifies and isinstance(final, Tensor):
+            outcome = measured(self.task, outcome, chunk, final, self.names)
+        return in_own_units(outcome, chunk, self.feed)
 
     def _attack(self, chunk: Problem, attacked: Tensor) -> tuple[Result, Output]:
         settings, problem = self.settings, chunk[attacked]
@@ -150,31 +167,28 @@ class Runner:
         settings, device = self.settings, self.network.device
         if settings.method.needs_images:
             check_images(settings.name, samples.inputs.shape[1:])
-        threat = self._threat(samples)
-        labels, targets = (
-            None if values is None else values.to(device, copy=True)
-            for values in (samples.labels, chunk_targets(settings, samples.places, self.count))
-        )
-        places = torch.arange(samples.start, samples.places.stop, device=device)
-        request, cost = (
-            Request(places, labels, targets, settings.confidence),
-            Cost.zero(len(places), device),
-        )
+        threat, cost = self._threat(samples), Cost.zero(len(samples), device)
+        request = request_for(samples, settings, self.count, device)
         if self.oracle is None or self.own_sizes:
             oracle = Oracle(self.network, samples.inputs.shape[1:], settings.batch_size)
             # Always on the first inputs, so that a resumed run or another worker is set up alike.
-            later = samples.start and not self.own_sizes
-            head = self._threat(self.data.read(slice(SET_UP_ROWS))) if later else threat
-            oracle.cost = Cost.zero(len(head.x), device) if later else cost
+            head, asked, oracle.cost = threat, request, cost
+            if later := samples.start and not self.own_sizes:
+                early = self.data.read(slice(SET_UP_ROWS))
+                head, asked = self._threat(early), request_for(early, settings, self.count, device)
+                oracle.cost = Cost.zero(len(early), device)
             x = head.x[:SET_UP_ROWS].nan_to_num(0, 0, 0)
+            self.first_request = asked[torch.arange(len(x), device=device)]
             if self.oracle is None and not self.outsider.active:
-                self.task.examine(oracle, x, request, self.thorough)
+                self.task.examine(oracle, x, self.first_request, self.thorough)
             self.oracle = self.outsider.set_up(oracle, x, self.count) or self.set_up(
                 oracle, x, head
             )
+            threat = self._threat(samples) if later else threat  # for the feed to hold it again
         self.oracle.cost = cost
         oracle = self.outsider.for_chunk(self.oracle, threat, request)
         reseed(derived_seed(int(settings.seed), samples.start), device)
+        request = self.task.prepared(oracle, request)
         first = self.settings.method.first_gradient
         first = None if self.outsider.active else first
         chunk = build_problem(oracle, threat, self.task, request, first, self.cache)
@@ -182,9 +196,9 @@ class Runner:
 
     def set_up(self, oracle: Oracle, x: Tensor, head: Threat) -> Oracle:
         oracle = self.fitted(oracle.using(substitute=self.substitute), x, head)
-        if (folder := self.settings.cache) is not None:
+        if (folder := self.settings.cache) is not None and self.feed.is_idle:
             size = self.settings.cache_gb * 1e9
-            self.cache = open_cache(Path(folder).expanduser(), size, oracle, head)
+            self.cache = open_cache(Path(folder).expanduser(), size, oracle, head, self.task)
         return oracle
 
     def fitted(self, oracle: Oracle, x: Tensor, head: Threat) -> Oracle:
@@ -204,4 +218,7 @@ class Runner:
         x = samples.inputs.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
         mask = self.mask_of(samples)
         mask = None if mask is None else mask.to(device, copy=True)
-        return make_threat(x.flatten(1), mask, self.settings)
+        x = self.feed.load(x, samples.start, self.settings.bounds)
+        if (free := self.feed.free) is not None:
+            mask = free.expand_as(x) if mask is None else mask & free
+        return replace(make_threat(x, mask, self.settings), spacing=self.feed.spacing)

@@ -73,6 +73,7 @@ class Network:
             raise InputError("This model normalises its own inputs; leave `normalize` out.")
         self.model, self.normalize = model, normalize
         self.resize: Callable[[Tensor], Tensor] | None = None  # for inputs at their own size
+        self.rows: Tensor | None = None  # of the chunk, in the pass that the oracle has under way
         self.notes: dict[str, None] = {}
         self.randomised = self.called = False
         self.rounding = 1.0  # a factor on the guard, for a model that rounds more than most

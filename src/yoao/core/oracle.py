@@ -79,7 +79,7 @@ class Oracle:
     def draw(self, x: Tensor, rows: Tensor) -> Output:
         """The answer of one pass."""
         self.cost.charge(rows)
-        return self._in_batches(lambda part: (self.network(self.batch(x[part])),), len(x))[0]
+        return self._in_batches(lambda part: (self.network(self.batch(x[part])),), rows)[0]
 
     def draws(self, x: Tensor, rows: Tensor, count: int) -> list[Output]:
         return [self.draw(x, rows) for _ in range(count)]
@@ -103,7 +103,7 @@ class Oracle:
             return output.detach(), torch.stack(found, 1) if values.ndim == 2 else found[0]
 
         def draw() -> Passes:
-            output, gradients = self._in_batches(run, len(x))
+            output, gradients = self._in_batches(run, rows)
             self.cost.charge(rows, gradients.shape[1] if gradients.ndim == 3 else 1)
             return output, gradients
 
@@ -145,14 +145,15 @@ class Oracle:
             raise next((e for e in failures if isinstance(e, NoGradientError)), failures[0])
         return passes
 
-    def _in_batches(self, run: Callable[[slice], tuple[Any, ...]], count: int) -> tuple[Any, ...]:
+    def _in_batches(self, run: Callable[[slice], tuple[Any, ...]], rows: Tensor) -> tuple[Any, ...]:
         parts: list[tuple[Any, ...]] = []
-        start = 0
+        start, count = 0, len(rows)
         while start < count:
             size = min(count - start, self.batch_size)
             # Backends keep a kernel for each batch size that they meet, so use few sizes.
             if self.source.view and size > (eighth := self.batch_size // 8) > 0:
                 size -= size % eighth
+            self.network.rows = rows[start : start + size]
             try:
                 parts.append(run(slice(start, start + size)))
             except (RuntimeError, MemoryError) as error:
@@ -165,6 +166,8 @@ class Oracle:
                     ) from error
                 self.batch_size = size // 2
                 continue
+            finally:
+                self.network.rows = None
             start += size
         return parts[0] if len(parts) == 1 else tuple(map(joined, zip(*parts, strict=True)))
 
