@@ -7,6 +7,7 @@ from yoao.core.records import Box
 from yoao.report.page import Example, examples_of
 from yoao.report.plots import draw_picture, new_figure
 from yoao.report.summary import circumstances, headline
+from yoao.report.survival import survival_figures
 from yoao.store.finished import Run
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ def detection_headline(
         ("mAP", change("map"), f"against {truth}; at an overlap of 0.5, {change('map50')}"),
         ("Goal reached", success[1], success[2] + apart),
         ("Detections", counts, left if summary["objects"] else "above the threshold"),
-        distance, steps, time,
+        distance, steps, time, *survival_figures(summary, manifest),
     ]  # fmt: skip
 
 
