@@ -1,6 +1,7 @@
 """The model as it sees its inputs after some processing."""
 
 import math
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -44,8 +45,11 @@ class TreatedOracle(Oracle):
         draws = self._draw(x, rows, any_size=self.network.resize is not None)
         if all(drawn.value.shape[1:] == self.shape for drawn in draws):
             return in_own_frame(self.draw(values_of(draws), rows), draws, self.shape)
-        self.cost.charge(rows)
-        return joined(tuple(self.network(drawn.value) for drawn in draws))
+        outputs, sized = [], copy(self)
+        for drawn, row in zip(draws, rows.split(1), strict=True):
+            sized.shape = drawn.value.shape[1:]
+            outputs.append(sized.draw(drawn.value.flatten(1), row))
+        return joined(tuple(outputs))
 
     def pulled(self, gradient: Tensor, x: Tensor, rows: Tensor) -> Tensor:
         """What a draw would let through of a gradient at x itself. It costs no pass."""
