@@ -23,7 +23,9 @@ from yoao.attacks.build import (
     units_warning,
 )
 from yoao.attacks.config import AttackConfig
+from yoao.attacks.outlasting import try_treatments
 from yoao.attacks.outsider import Outsider
+from yoao.attacks.survival import attack_surviving
 from yoao.core.diagnostics import Diagnostics
 from yoao.core.ensemble import beside, members_of
 from yoao.core.errors import InputError, NoGradientError
@@ -55,6 +57,7 @@ class Runner:
     """A chunk's results depend on its own inputs and place alone, so any process can take it."""
 
     thorough = False  # in its tests of the model
+    tries_treatments = False  # on a sample of its examples, for the report
     first_request: Request  # of the inputs that it is set up on
 
     def __init__(self, model: Model, data: Any, labels: Any, settings: AttackConfig) -> None:
@@ -139,6 +142,8 @@ class Runner:
 
     def _attack(self, chunk: Problem, attacked: Tensor) -> tuple[Result, Output]:
         settings, problem = self.settings, chunk[attacked]
+        if survive := settings.survive:
+            return attack_surviving(chunk, attacked, survive, settings.method, settings.options)
         if settings.method.norms[settings.norm.name] is None and not settings.method.queries:
             # It searches freely, and the verifier holds it to the budget.
             problem = problem.within(replace(problem.threat, eps=None))
@@ -159,6 +164,8 @@ class Runner:
         if isinstance(self.data, ImageSet):
             causes, ids = self.data.unreadable, self.data.ids[samples.places]
             found.unreadable = {name: causes[name] for name in ids if name in causes}
+        if self.tries_treatments and self.count:
+            found.counts |= try_treatments(chunk, result, samples.start, self.count).counts
         if not samples.start:
             found.tell("units", units_warning(chunk.threat))
         return self.outsider.closed(chunk, result, found)
