@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import partial
@@ -15,6 +15,7 @@ from torch import Tensor
 from yoao.attacks import METHODS
 from yoao.attacks.custom import AttackFunction, run_custom
 from yoao.attacks.method import Method, free
+from yoao.attacks.survival import surviving
 from yoao.core.errors import InputError
 from yoao.core.features import Features, own_ranges
 from yoao.core.network import Model, Normalize
@@ -22,6 +23,7 @@ from yoao.core.norms import NORMS, Norm
 from yoao.core.samples import as_tensor
 from yoao.core.task import Task
 from yoao.core.threat import span_of
+from yoao.data.processing import Processing
 
 Levels = int | Literal["auto"] | None
 MOST_COUNT = 2**24  # of steps, levels or rows in a batch
@@ -53,6 +55,7 @@ class AttackConfig:
     task: Task | None = None  # by default, classification
     features: Features | None = None  # With ranges of their own, `bounds` are those of shares.
     extras: Mapping[str, Any] | None = None
+    survive: Processing | None = None  # what the examples must outlast
     stored_levels: int = 256  # the grid of the data's files, which levels="auto" looks for
 
     @classmethod
@@ -72,6 +75,9 @@ class AttackConfig:
         if method is None:
             method = task.usual_method(eps is not None) if task else "once"
         name, chosen = find_method(method)
+        if others.get("survive") is not None:
+            others["survive"] = Processing.parse(others["survive"])
+            chosen, options = surviving(name, chosen, options, others.get("queries"))
         own_norm = next(iter(chosen.norms))
         if eps is not None and norm is None and own_norm != "linf":
             parse_length("eps", eps)

@@ -13,6 +13,7 @@ from yoao.attacks.config import AttackConfig
 from yoao.attacks.detection import detection_settings
 from yoao.cli import options as given
 from yoao.cli import values
+from yoao.cli.survive import parse_survive
 from yoao.cli.terminal import print_run, say
 from yoao.core.errors import InputError
 from yoao.data.masks import read_mask
@@ -40,6 +41,7 @@ def attack(options: given.AttackOptions, data_title: str | None = None) -> None:
     settings = AttackConfig.resolve(
         options.method, options.norm, options.eps, options.steps,
         values.parse_options(options.options), **method_settings(options),
+        survive=parse_survive(options.survive),
     )  # fmt: skip
     if options.full_size and not settings.levels:
         raise InputError("--full-size goes through an 8-bit loader; leave --levels none out.")
@@ -64,7 +66,7 @@ def evaluate(options: given.EvaluateOptions) -> int:
     plan = EvaluationConfig.resolve(
         options.norm, options.eps and ",".join(options.eps), options.effort,
         options.expected_accuracy, options.fail_under, options.accept or (),
-        **run_settings(options),
+        **run_settings(options), survive=parse_survive(options.survive),
     )  # fmt: skip
     with job_of("evaluate", options) as job:
         run_evaluation(job, plan)
@@ -82,6 +84,7 @@ def detect(options: given.DetectOptions) -> None:
     settings = detection_settings(
         options.goal, options.method, options.norm, options.eps, options.steps,
         values.parse_options(options.options), levels="auto", seed=options.seed,
+        survive=parse_survive(options.survive),
     )  # fmt: skip
     box: Any = options.box
     box = box if box in (None, "top") else values.numbers(box, "--box", "top or 40,60,200,310")

@@ -21,6 +21,9 @@ Test = Annotated[Path | None, option("Score on this, not on a split or part of -
 AnnotationFile = Annotated[
     Path | None, option("A detector's objects, as COCO JSON.", "FILE", LABELS)
 ]
+Survive = Annotated[
+    str | None, option("Outlast this, such as jpeg:50-95,resize:0.7-1.15", "STEPS", ATTACK)
+]
 Levels = Annotated[
     str, option("auto is the files' grid; none is continuous.", "auto|256|none", ATTACK)
 ]
@@ -98,6 +101,7 @@ class AttackOptions(MethodOptions):
     full_size: Annotated[
         bool, option("Attack each photo at its own resolution.", None, ATTACK, "--full-size")
     ] = False
+    survive: Survive = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,6 +118,7 @@ class EvaluateOptions(RunOptions):
     """Measure the share of the images that hold within a budget, and check that figure."""
 
     levels: Levels = "none"
+    survive: Survive = None
     norm: Annotated[str, option("linf (the default), l2 or l1.", "N")] = "linf"
     eps: Annotated[
         list[str] | None, option("Such as 8/255, or 2/255,4/255. Without it, the curve.", "E")
@@ -147,6 +152,7 @@ class DetectOptions(SearchOptions, JobOptions):
         Path | None, option("White where pixels may change.", "IMAGE|DIR|objects", ATTACK)
     ] = None
     threshold: Annotated[float, option("The score that counts; 0.5 by default.", "S", ATTACK)] = 0.5
+    survive: Survive = None
     workers: Workers = 1
 
 

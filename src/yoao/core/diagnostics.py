@@ -17,7 +17,8 @@ CHECKS = (
     "inexact", "no gradient", "active", "misleading", "unstable", "masked", "transfer", "unbounded",
     "plateau", "late", "untied", "saturated", "outdated",
 )  # fmt: skip
-METERS = "broke", "forwards", "backwards", "seconds", "right in draw"  # of any stage, or draw
+# Of any stage, draw or treatment.
+METERS = "broke", "forwards", "backwards", "seconds", "right in draw", "treated", "outlasted"
 # Accuracy is near chance within two standard errors of it, given at least this many inputs.
 FEWEST_LABELLED = 8
 # Among more than 20 classes, under a fifth is suspect too. Over 60% never is.

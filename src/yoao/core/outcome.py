@@ -1,5 +1,6 @@
 """One chunk's results, as a runner hands them over."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import starmap
@@ -45,12 +46,15 @@ class Outcome:
         fields |= {"id": ids, "status": result.status, **self.columns}
         for name, index in NAMED_CLASSES.items():
             fields.setdefault(name, [class_name(class_names, value) for value in fields[index]])
+        figures = dict(self.figures)
+        if shares := fields.pop("survival", None):
+            figures["survival"] = only(shares, [not math.isnan(share) for share in shares])
         fields["image"] = fields["original"] = [""] * len(ids)
         ordered = [fields.pop(name, [None] * len(ids)) for name in self.kind.__match_args__]
         if fields:
             raise KeyError(*fields)
         records = list(starmap(self.kind, zip(*ordered, strict=True)))
-        for name, values in self.figures.items():
+        for name, values in figures.items():
             for record, value in zip(records, values, strict=True):
                 record.figures[name] = value
         return records

@@ -61,7 +61,14 @@ class SceneRecord(Record):
 
 
 OBJECT_COUNTS = "objects", "objects_left", "clean_detections", "detections"
-RESERVED_COLUMNS = {*EvaluationRecord.__match_args__, *OBJECT_COUNTS, "method", "eps", "saved"}
+RESERVED_COLUMNS = {
+    *EvaluationRecord.__match_args__,
+    *OBJECT_COUNTS,
+    "method",
+    "eps",
+    "saved",
+    "survival",
+}
 
 
 @dataclass(slots=True)

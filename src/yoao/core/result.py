@@ -33,6 +33,7 @@ class Result:
     norm: str
     eps: float | None
     levels: int | None  # of the grid, if every example lies on one
+    survival: Tensor | None = None  # with `survive`: the share of draws that each example outlasts
 
     def __len__(self) -> int:
         return len(self.status)

@@ -6,6 +6,8 @@ from typing import Any
 
 from yoao.attacks.config import AttackConfig, parse_length
 from yoao.core.errors import InputError
+from yoao.core.threat import span_of
+from yoao.data.processing import Processing
 from yoao.evaluation.checks import accepted_names
 
 MOST_BUDGETS, MOST_EFFORT = 64, 1000
@@ -58,6 +60,12 @@ class EvaluationConfig:
                 raise InputError(f"{name} is a share from 0 to 1, such as 0.6, not {share!r}.")
         if fail_under is not None and not budgets:
             raise InputError("fail_under is a floor on the accuracy at a budget; give eps too.")
+        if others.get("survive") is not None:  # As for a randomised model, most draws decide.
+            others["survive"] = Processing.parse(others["survive"], floor=0.5)
+            # Pillow rounds to 8 bits, which could take a continuous example past its budget.
+            whole = all(eps >= span_of(others.get("bounds")) / 255 for eps in budgets if eps)
+            if others["survive"].ranges and whole and not others.get("levels"):
+                others["levels"] = "auto"
         settings = AttackConfig.resolve(
             "tight", norm, max(budgets, default=None), None, {}, **others
         )

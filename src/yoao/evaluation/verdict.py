@@ -56,7 +56,7 @@ def judge(
     ]
     passed = not standing(checks, plan.accept) and (robust or 0) >= (plan.fail_under or 0)
     return {
-        "verdict": verdict(table, len(ids), checks, plan.accept),
+        "verdict": verdict(table, len(ids), checks, plan.accept) + caveat_of(plan),
         "reliable": not standing(checks),
         "passed": passed if gated else None,
         "fail_under": plan.fail_under,
@@ -72,6 +72,11 @@ def judge(
         "checks": [asdict(check) for check in checks],
         "stages": stages(diagnostics),
     }
+
+
+def caveat_of(plan: EvaluationConfig) -> str:
+    survive = plan.settings.survive
+    return f" Only examples that survive {survive} count." if survive else ""
 
 
 def standing(checks: Iterable[Check], accepted: Sequence[str] = ()) -> list[Check]:

@@ -17,9 +17,12 @@ def summarize(records: Iterable[Record], labelled: bool, seconds: float) -> dict
     counts: Counter[str] = Counter()
     totals = dict.fromkeys(("steps", "forwards", "backwards"), 0)
     distances, l2, right = [], 0.0, 0
+    shares = []
     for record in records:
         counts[record.status] += 1
         right += record.clean_class is not None and record.clean_class == record.label
+        if record.status == "fooled" and (lasts := record.figures.get("survival")) is not None:
+            shares.append(lasts)
         if record.attacked:
             distances.append(record.distance)
             l2 += record.l2 or 0
@@ -34,6 +37,7 @@ def summarize(records: Iterable[Record], labelled: bool, seconds: float) -> dict
         "median_distance": median if math.isfinite(median) else None,
         "mean_l2": share(l2, counts["fooled"]),
         **{f"mean_{cost}": share(total, attacked) for cost, total in totals.items()},
+        **({"survival": statistics.fmean(shares)} if shares else {}),
         "seconds": seconds,
         "seconds_per_image": seconds / max(count, 1),
     }
@@ -111,5 +115,6 @@ def circumstances(manifest: Mapping[str, Any]) -> list[tuple[str, str]]:
         ("Method", f"{settings['method']} ({options})"),
         ("Goal", goal),
         ("Threat", f"{settings['norm']}, {budget}, range {settings['bounds']}, {grid}"),
+        *([("Survives", settings["survive"])] if "survive" in settings else []),
         ("Seed", str(settings["seed"])),
     ]

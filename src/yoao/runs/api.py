@@ -19,6 +19,7 @@ from yoao.core.errors import AttackWarning, InputError
 from yoao.core.network import Model, Normalize
 from yoao.core.samples import as_tensor
 from yoao.core.task import Task
+from yoao.data.processing import Survive
 from yoao.data.scenes import are_annotations
 from yoao.evaluation.config import EvaluationConfig
 from yoao.evaluation.verdict import standing
@@ -56,6 +57,7 @@ def attack(
     steps: int | None = None,
     targets: int | str | Sequence[int] | Tensor | None = None,
     confidence: float | None = None,
+    survive: Survive | None = None,
     levels: Levels = "auto",
     bounds: tuple[float, float] | None = (0, 1),
     normalize: Normalize | None = None,
@@ -92,6 +94,8 @@ def attack(
         steps: The most iterations. The default is the method's own.
         targets: The class to arrive at: one index or name for all inputs, or an index for each.
         confidence: A floor on the new class's probability.
+        survive: Processing that the examples must outlast, such as "jpeg:50-95,resize:0.7-1.15",
+            or your own function of a batch; see docs/survival.md.
         levels: 256 keeps results on the 8-bit grid, and None is continuous. "auto" takes the grid
             if the inputs lie on it.
         bounds: The valid range of an entry, or None for unbounded features.
@@ -117,6 +121,7 @@ def attack(
     """
     settings = AttackConfig.resolve(
         method, norm, eps, steps, options, targets=targets, confidence=confidence, levels=levels,
+        survive=survive,
         bounds=bounds, normalize=normalize, mask=mask, precision=precision, batch_size=batch_size,
         seed=seed, cache=cache, cache_gb=cache_gb, substitute=substitute, task=task,
         queries=queries,
@@ -201,6 +206,7 @@ def evaluate(
     expected_accuracy: float | None = None,
     fail_under: float | None = None,
     accept: Sequence[str] = (),
+    survive: Survive | None = None,
     substitute: Model | Sequence[Model] | None = None,
     queries: int | None = None,
     levels: Levels = None,
@@ -239,6 +245,7 @@ def evaluate(
     """
     plan = EvaluationConfig.resolve(
         norm, eps, effort, expected_accuracy, fail_under, accept, substitute=substitute,
+        survive=survive,
         levels=levels, bounds=bounds, normalize=normalize, mask=mask, precision=precision,
         batch_size=batch_size, seed=seed, queries=queries,
     )  # fmt: skip
@@ -266,6 +273,7 @@ def detect(
     targets: ClassName | None = None,
     mask: Tensor | Sequence[Tensor] | Literal["objects"] | None = None,
     threshold: float = 0.5,
+    survive: Survive | None = None,
     levels: Levels = "auto",
     seed: int = 0,
     out: Place | None = None,
@@ -299,7 +307,9 @@ def detect(
         InputError: The model, data or settings cannot be used. The message names the remedy.
     """
     require_extra()
-    settings = detection_settings(goal, method, norm, eps, steps, options, levels=levels, seed=seed)
+    settings = detection_settings(
+        goal, method, norm, eps, steps, options, levels=levels, seed=seed, survive=survive
+    )
     running = out, overwrite, device, progress
     with job_of("detect", settings, model, images, annotations, *running, detects=True) as job:
         task = DetectionTask.resolve(

@@ -6,10 +6,11 @@ from pathlib import Path
 
 from yoao.data.outputs import WEIGHTS
 from yoao.report import reproduction
+from yoao.report.attack import attack_headline
 from yoao.report.comparison import cells, shared_circumstances
 from yoao.report.detection import detection_circumstances, detection_headline
 from yoao.report.evaluation import evaluation_headline
-from yoao.report.summary import circumstances, headline
+from yoao.report.summary import circumstances
 from yoao.report.universal import universal_headline
 from yoao.store.run_folder import RunFolder
 
@@ -36,7 +37,7 @@ def digest_of(whole: RunFolder) -> Digest:
     manifest, summary = folder.manifest(), folder.summary()
     match manifest["command"]:
         case "attack":
-            lines, digest.rows = circumstances(manifest), headline(summary, manifest)
+            lines, digest.rows = circumstances(manifest), attack_headline(summary, manifest)
         case "evaluate":
             lines, digest.rows = circumstances(manifest), evaluation_headline(summary, manifest)
             triggered = [check for check in summary["checks"] if check["status"] == "triggered"]

@@ -14,6 +14,7 @@ from yoao.evaluation.checks import Check
 from yoao.evaluation.config import EvaluationConfig
 from yoao.evaluation.curve import nearest_distances
 from yoao.evaluation.evaluator import Evaluator
+from yoao.evaluation.surviving import SurvivalEvaluator
 from yoao.evaluation.verdict import judge, standing
 from yoao.runs.chunks import ChunkRun, Done
 from yoao.runs.job import Job
@@ -22,7 +23,8 @@ from yoao.runs.manifest import manifest_of
 
 def run_evaluation(job: Job, given: EvaluationConfig) -> Done:
     plan, folder = replace(given, settings=job.resolved(given.settings)), job.folder
-    runner = job.placed(Evaluator(job.model, job.data, job.labels, plan))
+    kind = SurvivalEvaluator if plan.settings.survive else Evaluator
+    runner = job.placed(kind(job.model, job.data, job.labels, plan))
     thresholds = [plan.expected_accuracy, plan.fail_under]
     broken: list[Tensor] = []
 
@@ -54,7 +56,7 @@ def run_evaluation(job: Job, given: EvaluationConfig) -> Done:
         judged = summary["thresholds"], tuple(summary.get("accepted", ()))
         if judged != (thresholds, plan.accept) or ("accepted" not in summary and plan.fail_under):
             folder.finish(summary | figures(Diagnostics(**summary["findings"]), summary))
-    return replace(done, nearest=nearest if plan.budgets else None)
+    return replace(done, nearest=nearest if plan.budgets and not plan.settings.survive else None)
 
 
 def why_not_passed(summary: dict[str, Any]) -> str:

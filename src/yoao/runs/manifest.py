@@ -23,6 +23,7 @@ from yoao.core.samples import as_classes, as_tensor
 from yoao.data.imageset import ImageSet
 from yoao.runs.job import Files, Job
 from yoao.runs.queried import queried_identity
+from yoao.runs.survival import identity_of
 from yoao.store.answers import row_of_detections
 from yoao.store.identity import layers_digest, model_identity, tensor_digest
 from yoao.store.source import source_of
@@ -81,6 +82,8 @@ def manifest_of(
     }
     if runner.outsider.cap:
         described["queries"] = runner.outsider.cap
+    if settings.survive:
+        described["survive"] = str(settings.survive)
     if settings.levels == "auto":  # Some inputs are off the grid, and so are their examples.
         described |= {"levels": None, "grid where possible": True}
 
@@ -94,7 +97,7 @@ def manifest_of(
             own["substitute"] = identify(job, runner.substitute)
         if getattr(settings.method.run, "func", None) is run_custom:
             own["attack function"] = function_digest(settings)
-        return own | identity()
+        return own | identity_of(settings.survive) | identity()
 
     queried = partial(queried_identity, job, runner)
     return manifest(job, runner.network, described | more_settings, parts, queried)

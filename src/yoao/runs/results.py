@@ -59,6 +59,7 @@ class PerInput(View):
             n: chosen(v) for n, v in vars(self).items() if isinstance(v, Tensor | list | Examples)
         }
         figures = {name: run.summary[name] for name in vars(self).keys() & run.summary.keys()}
+        figures.pop("survival", None)  # The summary has its mean.
         return replace(self, **own, **figures, _run=run)
 
     def in_memory(self) -> Self:
@@ -99,6 +100,7 @@ class Detection(PerInput):
     steps: Tensor
     forwards: Tensor
     backwards: Tensor
+    survival: Tensor | None
     map_clean: float | None
     map_attacked: float | None
     map50_clean: float | None
@@ -348,8 +350,16 @@ def stored_fields(run: Run, inputs: ReadInputs | None) -> dict[str, Any]:
         "success": torch.tensor([record.status == "fooled" for record in run.records]),
         **{name: column(name, -1) for name in whole},
         **{name: column(name, math.nan) for name in ("distance", "confidence", "clean_confidence")},
+        "survival": survival_in(run),
         **threat_of(run),
     }
+
+
+def survival_in(run: Run) -> Tensor | None:
+    if "survive" not in run.settings:
+        return None
+    shares = (record.figures["survival"] for record in run.records)
+    return torch.tensor([math.nan if share is None else share for share in shares])
 
 
 def judged_again(run: Run) -> Run:
@@ -387,7 +397,7 @@ def detection_of(run: Run, fields: dict[str, Any]) -> Detection:
         [as_tensors(boxes[record.id, stage]) for record in run.records]
         for stage in ("clean", "attacked")
     )
-    shared = "adversarial", "success", "distance", "steps", "forwards", "backwards"
+    shared = "adversarial", "success", "distance", "steps", "forwards", "backwards", "survival"
     return Detection(
         status=[record.status for record in run.records], before=before, after=after,
         **{name: fields[name] for name in shared}, **threat_of(run),

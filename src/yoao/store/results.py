@@ -52,6 +52,7 @@ def parsed(row: Mapping[str, str], figures: Sequence[str] = ()) -> Record:
     """`figures` are the columns of the run's task."""
     kind = EvaluationRecord if "closest" in row else SceneRecord if "objects" in row else Record
     record = parsed_as(kind, row)
+    figures = [*figures, *["survival"] * ("survival" in row)]
     record.figures = {name: float(row[name]) if row[name] else None for name in figures}
     return record
 
