@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any, NoReturn
@@ -64,6 +64,36 @@ class CocoFile:
     def annotations(self, names: Sequence[str]) -> Annotations:
         with self._reading():
             return Annotations([self._annotation(r) for r in self.records(names)], self.categories)
+
+    def class_map(self, name: str, label_of: Mapping[int, int], ground: int, crowd: int) -> Tensor:
+        """The image's outlines, filled with their categories' labels. Small ones lie on top."""
+        from pycocotools import mask
+
+        (record,) = self.records([name])
+        with self._reading():
+            size = int(record["height"]), int(record["width"])
+            shapes = []
+            for entry in self._entries[str(record["id"])]:
+                drawn = entry.get("segmentation")
+                if isinstance(drawn, list):  # A polygon needs three corners.
+                    drawn = [corners for corners in drawn if len(corners) >= 6]
+                    drawn = drawn and mask.merge(mask.frPyObjects(drawn, *size))
+                elif drawn and isinstance(drawn["counts"], list):
+                    drawn = mask.frPyObjects(drawn, *size)
+                if drawn and int(entry["category_id"]) in label_of:
+                    if tuple(drawn["size"]) != size:
+                        raise ValueError(f"a mask of {name} has another size than the image")
+                    label = label_of[int(entry["category_id"])]
+                    shapes.append((crowd if int(entry.get("iscrowd") or 0) else label, drawn))
+            classes = torch.full(size, ground)
+            for label, drawn in sorted(shapes, key=lambda shape: -int(mask.area(shape[1]))):
+                classes[torch.from_numpy(mask.decode(drawn)).bool()] = label
+        return classes
+
+    def check_outlines(self) -> None:
+        entries = [entry for entries in self._entries.values() for entry in entries]
+        if sum(not entry.get("segmentation") for entry in entries) > FLAWED * len(entries):
+            self._refuse("has objects without a `segmentation`", "give each its outline or mask")
 
     def drawn_upright(self, root: Path, names: Sequence[str]) -> bool:
         """Checks the boxes on the images. Tells whether they were drawn after the EXIF turn.
