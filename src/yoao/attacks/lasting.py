@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from yoao.attacks.once import MARGIN_GRADIENT
-from yoao.attacks.treated import TreatedOracle, treated_margin
+from yoao.attacks.treated import TreatedOracle, are_clear, treated_margin
 from yoao.core.norms import SmoothNorm, unit
 from yoao.core.problem import Problem
 from yoao.core.ray import Ray
@@ -18,10 +18,9 @@ MOST_STEPS, FEW_STEPS, MANY_STEPS = 20, 8, 24  # within a budget; for `once`; fo
 SPARSE_FACTOR, WARP_FACTOR = 2, 3  # A few entries, and a moving picture, take more draws to learn.
 MOMENTUM = 0.85
 SETTLING_STEPS, LAST_STRIDE = 12, 0.3  # in which a step falls from the budget to that share of it
-# A row stops when its last margins all lie past the boundary by this share of their own range.
-WINDOW, CLEARANCE = 3, 1.0
+WINDOW = 3  # A row stops when so many draws in a row are clear of the boundary.
 LEAST_WEIGHT = 0.15  # of the newest gradient in the average
-DEPTH = 0.3  # Directions are learned so far past the boundary, as a share of the way to it.
+DEPTH = 0.15  # Directions are learned so far past the boundary, as a share of the way to it.
 LEAST_WAY = 0.1  # of the output's scale, since draws differ by so much even at the boundary
 SHRINKING, LEAST_GROWTH, MOST_GROWTH = 0.8, 1.04, 2.0  # of a length, after one draw
 MOST_CHANGES = 40  # of a length, in either direction
@@ -56,8 +55,7 @@ def spend_from(
         mean = unit(problem.threat.masked(gradient))[0].add_(mean, alpha=momentum)
         stride = problem.threat.radius * max(1 - step / SETTLING_STEPS, LAST_STRIDE)
         u = problem.threat.continuous.project(u - stride * norm.ascent(mean))
-        best, worst = margins.aminmax(dim=1)
-        lasts, last = (worst + CLEARANCE * (worst - best) < 0) & early_stop, step == steps - 1
+        lasts, last = are_clear(margins) & early_stop, step == steps - 1
         if len(due := where(lasts | last | (step == steps // 2))):
             points[rows[due]] = problem.threat[due].project(u[due])
             lasts[due] &= works_untreated(problem[due], points[rows[due]])
@@ -117,7 +115,8 @@ def lengthened(problem: Problem, ray: Ray, length: Tensor) -> Tensor:
             margin[last] = live.goal[last].margin(live[last].judge(points[rows[last]]))
         failed = ~(margin < 0)
         growing[rows] |= failed | (changes[rows] == MOST_CHANGES // 2)
-        growth = (LEAST_GROWTH + margin / way[rows]).nan_to_num(MOST_GROWTH).clamp(max=MOST_GROWTH)
+        # Half of what would mend this draw, since the next may be milder.
+        growth = (LEAST_GROWTH + margin / way[rows] / 2).nan_to_num(1).clamp(max=MOST_GROWTH)
         changed = failed | ~growing[rows]
         run[rows] = (run[rows] + 1) * ~changed
         if len(moving := rows[changed]):

@@ -11,12 +11,14 @@ from torch import Tensor
 from yoao.core.goals import Output
 from yoao.core.oracle import Objective, Oracle, Passes, joined
 from yoao.core.problem import Problem
+from yoao.core.rows import where
 from yoao.core.warps import moved
 from yoao.data.processing import Draw, Processing
 from yoao.tasks.detection.detector import Outputs
 
 # Multiples of the roots of primes fill a cube evenly, so a few draws span all the ranges.
 STRIDES = [math.sqrt(prime) % 1 for prime in (2, 3, 13, 7, 11, 19, 29, 31, 43)]
+FEWEST_DRAWS = 8  # that can show a point to be far past the boundary
 GUESSED_NOTE = (
     "The function in survive changes its input much and has no gradient, so the search was blind "
     "to it and may have missed examples that last; write it with torch's differentiable steps."
@@ -117,10 +119,28 @@ def treated_margin(problem: Problem, points: Tensor) -> Tensor:
 
 
 def survival_of(problem: Problem, points: Tensor, processing: Processing) -> Tensor:
-    """The share of fresh draws of the real processing after which each point meets its goal."""
+    """The share of fresh draws of the real processing after which each point meets its goal.
+
+    A point that the first half of the draws leave far past the boundary is spared the second.
+    """
     problem = treating(replace(problem, goal=replace(problem.goal, guard=None)), processing)
-    fooled = [treated_margin(problem, points) < 0 for _ in range(processing.draws)]
-    return torch.stack(fooled).sum(0).to(points) / processing.draws
+    # The caller's own function may hide a rare case, which no margin would foretell.
+    first = processing.draws if processing.functions else max(processing.draws // 2, FEWEST_DRAWS)
+    first = min(first, processing.draws)
+    margins = torch.stack([treated_margin(problem, points) for _ in range(first)], 1)
+    shares = (margins < 0).sum(1).to(points) / first
+    if first < processing.draws and len(rows := where(~are_clear(margins))):
+        live, points = problem[rows], points[rows]
+        more = [treated_margin(live, points) for _ in range(processing.draws - first)]
+        margins = torch.cat([margins[rows], torch.stack(more, 1)], 1)
+        shares[rows] = (margins < 0).sum(1).to(points) / processing.draws
+    return shares
+
+
+def are_clear(margins: Tensor) -> Tensor:
+    """Whether a row's draws all lie further past the boundary than they lie apart."""
+    best, worst = margins.aminmax(dim=1)
+    return worst + (worst - best) < 0
 
 
 def values_of(draws: list[Draw]) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from yoao.attacks.config import AttackConfig
 from yoao.attacks.detection import DetectionRunner, Mask
+from yoao.attacks.outlasting import outlasting
 from yoao.core.diagnostics import Diagnostics
 from yoao.core.errors import InputError
 from yoao.core.outcome import boxes_of
@@ -18,6 +19,7 @@ from yoao.report.summary import STATUSES
 from yoao.runs.chunks import ChunkRun, Done
 from yoao.runs.job import Job
 from yoao.runs.manifest import manifest_of
+from yoao.runs.survival import sample_survival
 from yoao.store.identity import tensor_digest
 from yoao.store.results import as_text, columns_of, stem
 from yoao.store.tensors import raw
@@ -31,6 +33,8 @@ def run_detection(job: Job, settings: AttackConfig, task: DetectionTask, mask: A
     runner = DetectionRunner(
         job.model, job.data, job.annotations, job.resolved(settings), task, masks
     )
+
+    sample_survival(job, runner)
 
     def identity() -> dict[str, Any]:
         digests = b"".join(hashlib.sha256(content(source)).digest() for source in sources)
@@ -53,6 +57,7 @@ def run_detection(job: Job, settings: AttackConfig, task: DetectionTask, mask: A
             boxes = (box for name, pair in pairs for box in boxes_of(name, pair, job.names))
             job.folder.write_table("detections.csv", map(as_text, boxes), columns_of(Box))
         found = figures_of(run.details(), run.records(), annotations, task.threshold)
+        found |= outlasting(diagnostics)
         return found | {"no_objects": summary["count"] - sum(summary[key] for key in STATUSES)}
 
     return (run := ChunkRun(job, job.placed(runner), figures)).complete(manifest)
