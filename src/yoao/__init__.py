@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from yoao.core.errors import AttackWarning, InputError
 
 if TYPE_CHECKING:
-    from yoao import losses
+    from yoao import losses, tasks
     from yoao.data.load import load_data
     from yoao.models.load import load_model
     from yoao.runs.api import attack, compare, detect, evaluate, report, train, universal
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 __all__ = [
     "AttackWarning", "Comparison", "Detection", "Evaluation", "InputError", "Result", "Training",
     "Universal", "attack", "compare", "detect", "evaluate", "load_data", "load_model", "load_run",
-    "losses", "report", "train", "universal",
+    "losses", "report", "tasks", "train", "universal",
 ]  # fmt: skip
 _HOMES = {"load_data": "data.load", "load_model": "models.load", "load_run": "runs.load"}
 
@@ -29,8 +29,8 @@ def __getattr__(name: str) -> Any:
     """Imports on first use, so that `yoao --help` does not wait for torch."""
     if name not in __all__:
         raise AttributeError(f"module 'yoao' has no attribute {name!r}")
-    if name == "losses":
-        return import_module("yoao.losses")
+    if name in ("losses", "tasks"):
+        return import_module(f"yoao.{name}")
     return getattr(import_module(f"yoao.{_HOMES.get(name, 'runs.api')}"), name)
 
 

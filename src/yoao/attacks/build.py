@@ -106,7 +106,7 @@ def check_range(threat: Threat) -> Tensor:
         raise InputError(
             f"The inputs span {low:.4g} to {high:.4g}, outside bounds={bounds}; "
             "if they are normalised, pass plain pixels and declare normalize=(mean, std), "
-            "or else give their range as bounds."
+            "or else give their range as bounds, or each feature's as bounds=(lows, highs)."
         )
     return finite
 
@@ -174,7 +174,7 @@ def build_problem(
 ) -> Problem:  # fmt: skip
     """Runs the clean pass, which also takes the method's `first` gradient where it has one."""
     x, rows = threat.x, torch.arange(len(threat.x), device=threat.x.device)
-    finite = x.sum(1).isfinite()
+    request, finite = replace(request, network=oracle.network), x.sum(1).isfinite()
     x = x if finite.all() else x.nan_to_num(0, 0, 0)
 
     def with_gradient(first: FirstGradient, rows: Tensor) -> Passes:

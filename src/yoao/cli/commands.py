@@ -14,8 +14,10 @@ from yoao.attacks.detection import detection_settings
 from yoao.cli import options as given
 from yoao.cli import values
 from yoao.cli.survive import parse_survive
+from yoao.cli.tasks import parse_names, parse_task
 from yoao.cli.terminal import print_run, say
 from yoao.core.errors import InputError
+from yoao.core.task import Task
 from yoao.data.masks import read_mask
 from yoao.data.photos import TITLE, sample_photos
 from yoao.data.tables import Columns
@@ -38,16 +40,17 @@ EPOCH = "Epoch {}: loss {:.3f}, clean {:.1%}, robust {:.1%}"
 
 
 def attack(options: given.AttackOptions, data_title: str | None = None) -> None:
-    settings = AttackConfig.resolve(
-        options.method, options.norm, options.eps, options.steps,
+    resolve = partial(
+        AttackConfig.resolve, options.method, options.norm, options.eps, options.steps,
         values.parse_options(options.options), **method_settings(options),
         survive=parse_survive(options.survive),
     )  # fmt: skip
+    settings = resolve()  # refuses what it can before the model is fetched
     if options.full_size and not settings.levels:
         raise InputError("--full-size goes through an 8-bit loader; leave --levels none out.")
-    with job_of("attack", options) as job:
+    with job_of("attack", options, settings.task) as job:
         job.data_title = data_title or job.data_title
-        run_attack(job, settings)
+        run_attack(job, settings if settings.task or not job.task else resolve(task=job.task))
     show(job)
 
 
@@ -57,7 +60,7 @@ def compare(options: given.CompareOptions) -> None:
         names, options.norm, values.parse_budgets(options.eps), options.steps,
         values.by_method(options.options, names), bool(transfer), **method_settings(options),
     )  # fmt: skip
-    with job_of("compare", options) as job:
+    with job_of("compare", options, every[0].task) as job:
         run_comparison(job, every, transfer)
     show(job)
 
@@ -68,7 +71,7 @@ def evaluate(options: given.EvaluateOptions) -> int:
         options.expected_accuracy, options.fail_under, options.accept or (),
         **run_settings(options), survive=parse_survive(options.survive),
     )  # fmt: skip
-    with job_of("evaluate", options) as job:
+    with job_of("evaluate", options, plan.settings.task) as job:
         run_evaluation(job, plan)
     if not (job.folder and job.group.leads):
         return 0
@@ -100,12 +103,12 @@ def train(options: given.TrainOptions) -> None:
     detects, test = options.annotations is not None, options.test
     config = TrainingConfig.resolve(
         options.recipe, options.norm, options.eps, values.parse_options(options.options),
-        model_settings(options), detects, **{name: getattr(options, name) for name in SCHEDULE},
+        task_settings(options), detects, **{name: getattr(options, name) for name in SCHEDULE},
     )  # fmt: skip
     config = replace(config, new_head=bool(options.classes) and not options.from_scratch)
     if bool(options.test_annotations) != bool(detects and test):
         raise InputError("For a detector, --test and --test-annotations go together.")
-    with job_of("train", options) as job:
+    with job_of("train", options, config.threat.task) as job:
         judged = job.on(test, options.test_annotations) if test else None
         run_training(job, config, judged, lambda e: say(EPOCH.format(*e.values()), stderr=True))
     show(job)
@@ -146,12 +149,15 @@ def demo(options: given.DemoOptions) -> None:
         attack(replace(usual, overwrite=options.overwrite), TITLE)
 
 
-def job_of(command: str, options: Any) -> AbstractContextManager[Job]:
+def job_of(command: str, options: Any, task: Task | None = None) -> AbstractContextManager[Job]:
     """Options go to the fields of the same name."""
     own = vars(options) | {"arguments": sys.argv[1:], "named": values.named_paths(options)}
     if isinstance(options, given.InputOptions):
         own |= model_settings(options)
-        own["columns"] = Columns(options.image_column, options.label_column, options.label_offset)
+        chosen = (parse_names(own.get(name)) for name in ("features", "extras"))
+        of_labels = options.image_column, options.label_column, options.label_offset
+        own["columns"] = Columns(*of_labels, next(chosen), next(chosen), own.get("ranges"))
+        own |= {"task": task, "class_names": parse_names(options.class_names)}
     else:
         del own["classes"]  # A detector's are those to attack.
     own |= {"command": command, "detects": command == "detect" or bool(own.get("annotations"))}
@@ -166,17 +172,25 @@ def show(job: Job) -> None:
 
 
 def model_settings(options: given.InputOptions) -> dict[str, Any]:
-    bounds = values.numbers(options.bounds, "--bounds", "0,255")
+    unbounded = options.bounds.lower() == "none"
+    bounds = None if unbounded else values.numbers(options.bounds, "--bounds", "0,255")
     own = {"bounds": bounds, "normalize": values.parse_normalize(options.normalize)}
     return own | {"precision": options.precision, "seed": options.seed}
 
 
+def task_settings(options: given.TaskOptions) -> dict[str, Any]:
+    return model_settings(options) | {"task": parse_task(options.task, options.task_options)}
+
+
 def run_settings(options: given.RunOptions) -> dict[str, Any]:
     mask, levels = options.mask and read_mask(options.mask), values.parse_levels(options.levels)
-    own = {"batch_size": options.batch_size, "substitute": options.substitute or None}
-    return (
-        model_settings(options) | own | {"mask": mask, "levels": levels, "queries": options.queries}
-    )
+    own: dict[str, Any] = {
+        "batch_size": options.batch_size,
+        "substitute": options.substitute or None,
+    }
+    own |= {"whole": parse_names(options.whole), "fixed": parse_names(options.fixed)}
+    own |= {"mask": mask, "levels": levels, "queries": options.queries}
+    return task_settings(options) | own
 
 
 def method_settings(options: given.MethodOptions) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 ATTACK, MODEL, LABELS, ENGINE = "The attack", "Feeding the model", "Labels", "Running"
-TRAINING = "Training"
+TRAINING, TASK, TABLES = "Training", "Other tasks than classification", "Tables of features"
 
 
 def option(text: str, metavar: str | None = None, panel: str | None = None, name: str = "") -> Any:
@@ -41,7 +41,7 @@ class FolderOptions:
 @dataclass(frozen=True, kw_only=True)
 class JobOptions(FolderOptions):
     model: Annotated[str, option("timm:NAME, hf:OWNER/NAME, FILE.py:FUNCTION and more.", "SPEC")]
-    data: Annotated[Path, option("Images, a label table, an array file, or a name.", "PATH")]
+    data: Annotated[Path, option("Images, a table, an array file, or a name.", "PATH")]
     limit: Annotated[
         int | None, option("Take N images: the first, unless they are sorted.", "N")
     ] = None
@@ -53,17 +53,39 @@ class InputOptions(JobOptions):
     normalize: Annotated[str | None, option("Such as .5,.5,.5:.2,.2,.2", "MEAN:STD", MODEL)] = None
     bounds: Annotated[str, option("Black and white; 0,1 by default.", "LOW,HIGH", MODEL)] = "0,1"
     size: Annotated[int | None, option("Resize and crop to N x N.", "N", MODEL)] = None
+    class_names: Annotated[
+        str | None, option("For zero-shot classes of a CLIP-like model.", "A,B|FILE.txt", MODEL)
+    ] = None
+    prompt: Annotated[str | None, option("With {} for each of those.", "TEXT", MODEL)] = None
 
     labels: Annotated[Path | None, option("A table or .npy for --data.", "FILE", LABELS)] = None
     image_column: Annotated[str | None, option("In a table.", "NAME", LABELS)] = None
-    label_column: Annotated[str | None, option("In a table.", "NAME", LABELS)] = None
+    label_column: Annotated[str | None, option("In a table; or several.", "NAME", LABELS)] = None
     label_offset: Annotated[int, option("-1 for labels that count from 1.", "N", LABELS)] = 0
 
     precision: Annotated[str, option("full never uses bfloat16.", "auto|full", ENGINE)] = "auto"
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunOptions(InputOptions):
+class TaskOptions(InputOptions):
+    task: Annotated[
+        str | None, option("multilabel, regression, segmentation, embedding...", "NAME", TASK)
+    ] = None
+    task_options: Annotated[
+        list[str] | None, option("Such as tolerance=2.", "NAME=VALUE", TASK, "--task-option")
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions(TaskOptions):
+    features: Annotated[str | None, option("The model's columns, in order.", "A,B", TABLES)] = None
+    ranges: Annotated[Path | None, option("A table of feature, low, high.", "FILE", TABLES)] = None
+    whole: Annotated[
+        str | None, option("These stay whole; by default all that are.", "A,B|none", TABLES)
+    ] = None
+    fixed: Annotated[str | None, option("These may not change.", "A,B", TABLES)] = None
+    extras: Annotated[str | None, option("Columns to pass by keyword.", "A,B", TABLES)] = None
+
     mask: Annotated[Path | None, option("White where pixels may change.", "IMAGE", ATTACK)] = None
     levels: Levels = "auto"
     substitute: Annotated[
@@ -80,7 +102,9 @@ class SearchOptions:
     norm: Annotated[str | None, option("l2, linf, l1 or l0.", "N", ATTACK)] = None
     eps: Annotated[str | None, option("The budget, such as 0.5 or 8/255.", "E", ATTACK)] = None
     steps: Annotated[int | None, option("The most iterations.", "K", ATTACK)] = None
-    targets: Annotated[str | None, option("The class to arrive at.", "INDEX|NAME", ATTACK)] = None
+    targets: Annotated[
+        str | None, option("The class, tags or values to arrive at.", "INDEX|NAME|FILE", ATTACK)
+    ] = None
     options: Annotated[
         list[str] | None, option("A method's own option.", "NAME=VALUE", ATTACK, name="--option")
     ] = None
@@ -97,7 +121,7 @@ class MethodOptions(SearchOptions, RunOptions):
 class AttackOptions(MethodOptions):
     """Attack a model on some images, and write the examples and a report."""
 
-    method: Annotated[str, option("once (the default), tight, pgd and more.", "M")] = "once"
+    method: Annotated[str | None, option("once (the default), tight, pgd and more.", "M")] = None
     full_size: Annotated[
         bool, option("Attack each photo at its own resolution.", None, ATTACK, "--full-size")
     ] = False
@@ -157,7 +181,7 @@ class DetectOptions(SearchOptions, JobOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainOptions(InputOptions):
+class TrainOptions(TaskOptions):
     """Train a model to be robust, and evaluate it."""
 
     eps: Annotated[str | None, option("The budget, such as 0.3 or 8/255.", "E")] = None

@@ -63,5 +63,6 @@ def by_method(pairs: Sequence[str] | None, methods: Sequence[str]) -> dict[str, 
 def named_paths(options: Any) -> list[Path]:
     own = vars(options)
     specs = own["model"], *(own.get("substitute") or ()), *(own.get("transfer") or ())
+    specs += own.get("task"), *(pair.partition("=")[2] for pair in own.get("task_options") or ())
     paths = [v.expanduser() for name, v in own.items() if isinstance(v, Path) and name != "out"]
     return paths + [path for spec in specs if spec for path in paths_in(spec)]

@@ -106,7 +106,7 @@ class Diagnostics:
     def warnings(self) -> list[str]:
         """What the reader of the run's figures has to know."""
         chance = [self.chance_warning()] * self.near_chance
-        if self["labelled"] and not (self.classes or self["right"]):
+        if self["labelled"] and not (self.classes or self["right"] or self["is target"]):
             chance = [
                 "The model misses the truth on every clean input already, so there was nothing to "
                 "fool; check the labels, or leave them out to attack its own answers."
@@ -119,7 +119,7 @@ class Diagnostics:
             "bad gradient": "had a zero or non-finite gradient, so a failure there is no sign of "
             "robustness; look for rounding, saturation or a singular step in the model",
             "not finite": "could not be read, or gave values that are not finite; they are invalid",
-            "is target": "already belong to their target class, and count as invalid",
+            "is target": "are at their target already, and count as invalid",
         }.items():
             if self[cause]:
                 notes.append(f"{self[cause]} of {self['inputs']} inputs {text}.")

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -37,9 +39,9 @@ class Features:
         given, found = getattr(self, kind), torch.zeros(tuple(shape), dtype=torch.bool).flatten()
         if given is None:
             return found
-        given = [given] if isinstance(given, str | int) else given
-        if not hasattr(given, "shape") or getattr(given.dtype, "kind", "") in ("O", "U"):
-            given = [self._index(name, kind) for name in given]
+        if not isinstance(given, Tensor):
+            listed = [given] if isinstance(given, str | Integral) else given
+            given = np.array([self._index(name, kind) for name in listed])
         picked = as_tensor(given, f"{kind} features").cpu()
         if picked.dtype == torch.bool:
             return for_each_entry(picked, shape, kind)
@@ -54,9 +56,12 @@ class Features:
         return found
 
     def _index(self, name: Any, kind: str) -> Any:
+        names = list(map(str, self.names))
         if not isinstance(name, str):
             return name
-        if name not in (names := list(map(str, self.names))):
+        if name not in names and name.isdecimal() and not names:  # from the command
+            return int(name)
+        if name not in names:
             known = f"choose from {', '.join(names[:30])}" if names else "give its index"
             raise InputError(f"There is no feature named {name!r} to be {kind}; {known}.")
         return names.index(name)

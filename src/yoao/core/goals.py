@@ -72,9 +72,13 @@ class Goal(ABC):
         return spread(torch.nn.functional.pad(clean, (0, 1)))
 
     def status(self, clean: Output) -> Tensor:
-        """Each row's index in STATUSES before any attack. Those NOT_FOOLED are attacked."""
+        """Each row's index in STATUSES before any attack. Those NOT_FOOLED are attacked.
+
+        A row that is at its target already is invalid.
+        """
         wrong = ALREADY_WRONG * (self.gaps(clean).amax(1) > 0)
-        return wrong.where(self.valid(clean), INVALID)
+        moot = (wrong == 0) & (self.margin(clean) < 0) if self.targeted else False
+        return wrong.where(self.valid(clean) & ~torch.as_tensor(moot), INVALID)
 
     def answers(self, clean: Output, final: Output) -> dict[str, Tensor]:
         """The fields of a Result that speak of classes."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from yoao.core.errors import InputError
 from yoao.core.features import Features
 from yoao.core.feed import Feed
-from yoao.core.goals import Goal, Output
+from yoao.core.goals import INVALID, Goal, Output
 from yoao.core.outcome import Outcome, Totals, only
 from yoao.core.problem import Problem
 from yoao.core.records import RESERVED_COLUMNS
@@ -50,6 +50,8 @@ def measured(
         totals[stage] = tally_of(task, *own)
     found.add("labelled", 0 if outcome.samples.labels is None else count)
     found.add("right", len(chunk.attackable()))
+    found.add("is target", at_target := int((goal.status(clean)[rows] == INVALID).sum()))
+    found.add("not finite", -at_target)
     x, examples, (low, high) = chunk.x, outcome.result.adversarial, chunk.threat.bounds or (0, 1)
 
     def exhibit(row: int) -> dict[str, Any]:
@@ -84,6 +86,26 @@ def added(parts: Iterable[Mapping[str, Totals]]) -> dict[str, dict[str, Tensor]]
             for name, values in totals.items():
                 sums[name] = sums.get(name, 0) + torch.tensor(values, dtype=torch.float64)
     return whole
+
+
+def summary_of(task: Task, parts: Iterable[Mapping[str, Totals]]) -> dict[str, Any]:
+    """What summary.json says of the task's metrics."""
+    if not (totals := added(parts)):
+        return {}
+    by_stage = {stage: metrics_of(task, sums) for stage, sums in totals.items()}
+    summary = {"clean_metrics": by_stage["clean"], "metrics": by_stage.pop("attacked")}
+    if len(by_stage) == 1:
+        return summary
+    errors = {stage: standard_error(sums.get(MOMENTS)) for stage, sums in totals.items()}
+    own = {"accuracy_metric": task.accuracy, "standard_errors": errors} if task.accuracy else {}
+    return summary | {"metrics_by_stage": by_stage} | own
+
+
+def standard_error(moments: Tensor | None) -> float | None:
+    if moments is None or moments[0] < 2:
+        return None
+    count, total, squares = moments.tolist()
+    return math.sqrt(max(squares - total**2 / count, 0) / (count - 1) / count)
 
 
 def metrics_of(task: Task, totals: Mapping[str, Tensor]) -> dict[str, float | None]:

@@ -8,17 +8,27 @@ from torch import Tensor, nn
 
 from yoao.core.errors import InputError
 
-FEATURES = "gives features, not classes; choose a classifier, or put a trained head on it"
+FEATURES = (
+    "gives features, not classes; choose a classifier, put a trained head on it, or give "
+    "task=Embedding()"
+)
 PROBLEM_TYPES = {
     "multi_label_classification": (
         "is multi-label, by its config's problem_type, so its highest score is no decision; "
-        "wrap it to return one tag's logit"
+        "give task=Multilabel()"
     ),
     "regression": (
-        "does regression, by its config's problem_type, so it has no classes; wrap it to return "
-        "the distance from a threshold"
+        "does regression, by its config's problem_type, so it has no classes; give "
+        "task=Regression(tolerance)"
     ),
 }
+TASK_NAMES = dict(
+    zip((FEATURES, *PROBLEM_TYPES.values()), ("embedding", "multilabel", "regression"), strict=True)
+)
+
+
+def task_named_by(module: Any) -> str | None:
+    return TASK_NAMES.get(other_task(module) or "")
 
 
 def other_task(module: Any) -> str | None:

@@ -7,7 +7,7 @@ from itertools import starmap
 from typing import Any
 
 from yoao.core.diagnostics import Diagnostics
-from yoao.core.records import Box, Record
+from yoao.core.records import Box, Record, class_name
 from yoao.core.result import Result
 from yoao.core.samples import Samples
 
@@ -65,10 +65,6 @@ NAMED_CLASSES = {"label_name": "label", "clean_name": "clean_class", "predicted_
 
 def only(values: Sequence[Any], kept: Sequence[bool]) -> list[Any]:
     return [value if keep else None for value, keep in zip(values, kept, strict=True)]
-
-
-def class_name(names: Sequence[str], index: int | None) -> str:
-    return names[index] if index is not None and 0 <= index < len(names) else ""
 
 
 def boxes_of(name: str, details: Any, class_names: Sequence[str]) -> list[Box]:

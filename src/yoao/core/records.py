@@ -1,5 +1,6 @@
 """What is kept of each input: a row of results.csv, typed. None is an empty cell."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 
@@ -84,3 +85,7 @@ class Box:
     top: float
     right: float
     bottom: float
+
+
+def class_name(names: Sequence[str], index: int | None) -> str:
+    return names[index] if index is not None and 0 <= index < len(names) else ""

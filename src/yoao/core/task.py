@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -26,10 +26,11 @@ class Request:
     labels: Tensor | None = None  # each input's truth, as the task has `checked` it
     targets: Tensor | None = None
     confidence: float | None = None
+    network: Network | None = None  # that gives the outputs, for a goal that needs their form
 
     def __getitem__(self, rows: Tensor) -> "Request":
         labels, targets = (None if v is None else v[rows] for v in (self.labels, self.targets))
-        return Request(self.places[rows], labels, targets, self.confidence)
+        return replace(self, places=self.places[rows], labels=labels, targets=targets)
 
 
 class Task(ABC):
@@ -99,7 +100,7 @@ class Task(ABC):
         return None
 
     def read_targets(self, text: str, data: Any, model: Model) -> Any:
-        """What `--targets` names, if that is neither numbers nor a .npy file."""
+        """What `--targets` names, if that is not just numbers or a .npy file."""
         return None
 
     # The search

@@ -6,6 +6,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,30 +22,34 @@ from yoao.core.errors import InputError, brief
 from yoao.core.samples import as_classes
 from yoao.data.depth import DEEP, SHALLOW
 from yoao.data.encoded import IN_16_BITS, Request
+from yoao.data.feature_tables import from_features
 from yoao.data.fitting import Fitting
-from yoao.data.imageset import ImageSet
+from yoao.data.imageset import ImageSet, Truth
+from yoao.data.paths import located, path_and_split
 from yoao.data.splits import KINDS, TEST, TRAIN, WHOLE, Splits, kind_of
+from yoao.data.tables import Columns
 
 Array = NDArray[Any]
 DAMAGED = OSError, ValueError, EOFError, BadZipFile, zlib.error
-NAMES = ("images", "x", "image", "imgs"), ("labels", "y", "label")  # of the arrays in a .npz
+NAMES = ("images", "x", "image", "imgs", "features"), ("labels", "y", "label")  # in a .npz
+LABELS_SEEN = 256  # to tell the task
 
 
-def array_splits(path: Path, labels: Path | None, offset: int) -> Splits:
+def array_splits(path: Path, labels: Path | None, columns: Columns) -> Splits:
     """Empty unless `path` is a file of arrays."""
     if path.suffix.lower() == ".npz":
         return {
-            name: reader([path], partial(read_npz, path, *keys), offset)
+            name: reader([path], partial(read_npz, path, *keys), columns)
             for name, keys in npz_keys(path).items()
         }
     if path.suffix.lower() == ".npy":
         files = [path, labels] if labels else [path]
         return {
             WHOLE: reader(
-                files, lambda: (read_npy(path), read_npy(labels) if labels else None), offset
+                files, lambda: (read_npy(path), read_npy(labels) if labels else None), columns
             )
         }
-    return {WHOLE: idx_reader(path, offset)} if is_idx_images(path) else {}
+    return {WHOLE: idx_reader(path, columns.label_offset)} if is_idx_images(path) else {}
 
 
 def idx_splits(files: Sequence[Path], offset: int) -> Splits:
@@ -57,14 +62,23 @@ def idx_splits(files: Sequence[Path], offset: int) -> Splits:
 
 
 def idx_reader(path: Path, offset: int) -> Callable[[Request], ImageSet]:
-    return reader([path, *labels_beside(path)], partial(read_mnist, path), offset)
+    return reader(
+        [path, *labels_beside(path)], partial(read_mnist, path), Columns(label_offset=offset)
+    )
 
 
 def reader(
-    files: Sequence[Path], arrays: Callable[[], tuple[Array, Array | None]], offset: int
+    files: Sequence[Path], arrays: Callable[[], tuple[Array, Array | None]], columns: Columns
 ) -> Callable[[Request], ImageSet]:
     def read(request: Request) -> ImageSet:
-        return from_arrays(files[0], *arrays(), request).shifted(offset).reading(lambda: files)
+        inputs, labels = arrays()
+        if inputs.ndim == 2 and inputs.size and inputs.dtype.kind in "biuf":
+            check_count(files[0], inputs, labels)
+            data = from_features(files[0], torch.tensor(inputs.astype(float)), (), columns)
+            data = with_labels(data, labels, request)
+        else:
+            data = from_arrays(files[0], inputs, labels, request)
+        return data.shifted(columns.label_offset).reading(lambda: files)
 
     return read
 
@@ -150,11 +164,7 @@ def read_idx(path: Path) -> Array:
 def from_arrays(path: Path, images: Array, labels: Array | None, request: Request) -> ImageSet:
     if request.full_size:
         raise InputError(f"{path} holds arrays, not photos; leave --full-size out.")
-    if labels is not None and labels.shape[:1] != images.shape[:1]:
-        raise InputError(
-            f"{path} has images of shape {images.shape} but labels of shape {labels.shape}; "
-            "give one label for each image."
-        )
+    check_count(path, images, labels)
     images = as_pixels(path, images)
     deep = images.dtype.kind != "f" and images.dtype != np.uint8
     fitting = Fitting.choose(request.model, request.size, images.shape[1:])
@@ -176,12 +186,41 @@ def from_arrays(path: Path, images: Array, labels: Array | None, request: Reques
         arrays = (image[0] if len(image) == 1 else image.transpose(1, 2, 0) for image in chosen)
         return torch.stack([fitting(Image.fromarray(array), str(path)) for array in arrays])
 
-    classes = None if labels is None else as_classes(labels, "labels")
     ids = [str(index) for index in range(len(images))]
-    return ImageSet(
-        ids, classes, fitting.shape, read, lambda row: images[row].tobytes(),
+    data = ImageSet(
+        ids, None, fitting.shape, read, lambda row: images[row].tobytes(),
         fitting.description + IN_16_BITS * deep, levels=DEEP if deep else SHALLOW,
-    ).limited(request.limit)  # fmt: skip
+    )  # fmt: skip
+    return with_labels(data, labels, request)
+
+
+def check_count(path: Path, inputs: Array, labels: Array | None) -> None:
+    if labels is not None and labels.shape[:1] != inputs.shape[:1]:
+        raise InputError(
+            f"{path} has images of shape {inputs.shape} but labels of shape {labels.shape}; "
+            "give one label for each image."
+        )
+
+
+def with_labels(data: ImageSet, labels: Array | None, request: Request) -> ImageSet:
+    """And within the limit."""
+    if labels is not None and (checked := request.truth):
+        truth = Truth(lambda rows: checked(labels[list(rows)]), lambda row: labels[row].tobytes())
+        data = replace(data, truth=truth)
+    elif labels is not None:
+        data = replace(data, labels=as_classes(labels, "labels"))
+    return data.limited(request.limit)
+
+
+def first_labels(path: Path, labels: Path | None) -> Array | None:
+    """Some of those in a file of arrays, as they are stored."""
+    path, _ = path_and_split(path)
+    if path.suffix.lower() == ".npz" and (name := next(iter(npz_keys(path).values()))[1]):
+        with archive(path) as file:
+            return file[name][:LABELS_SEEN]
+    if path.suffix.lower() == ".npy" and labels and labels.suffix.lower() == ".npy":
+        return np.array(read_npy(located(labels))[:LABELS_SEEN])
+    return None
 
 
 def as_pixels(path: Path, images: Array) -> Array:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from yoao.core.errors import InputError, brief
+from yoao.core.samples import ReadTruth
 from yoao.data.depth import DEEP, UNREADABLE, WIDENING, Depth, Source
 from yoao.data.fitting import Fitting
 from yoao.data.imageset import ImageSet
@@ -32,6 +33,7 @@ class Request:
     upright: bool = True  # whether to turn each photo by its EXIF tag
     split: str | None = None
     method: str | None = None  # of an attack at full size, whose memory depends on it
+    truth: ReadTruth | None = None  # what reads the labels, if they are no classes
 
     def __post_init__(self) -> None:
         if self.limit is not None and self.limit < 1:

@@ -74,6 +74,16 @@ def as_image_set(
     return data
 
 
+def from_frame(frame: Any) -> tuple[Tensor, list[str]]:
+    """A DataFrame's rows, and its columns' names."""
+    if texts := [str(name) for name, kind in frame.dtypes.items() if kind.kind not in "biuf"]:
+        raise InputError(
+            f"The column {texts[0]!r} holds no numbers; encode it for the model, or drop it."
+        )
+    values = frame.to_numpy(np.float32, na_value=np.nan)
+    return torch.tensor(values), list(map(str, frame.columns))
+
+
 def lie_on_grid(inputs: Tensor, bounds: tuple[float, float], levels: int) -> bool:
     """Entries that are not finite do not count, since their inputs are not attacked."""
     steps = (inputs.double() - bounds[0]) * ((levels - 1) / (bounds[1] - bounds[0]))

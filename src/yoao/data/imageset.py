@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from yoao.core.errors import InputError
+from yoao.core.features import Features
 from yoao.core.samples import Samples, row_digests
 from yoao.data.sampling import families, kept_rows
 
@@ -69,6 +70,8 @@ class ImageSet(Dataset[Tensor | tuple[Tensor, int | Tensor]]):
     given: bool = False  # the caller's own tensors, whose number format stays
     on_grid: bool | None = None  # whether all entries are whole levels, if that is known
     truth: Truth | None = None  # in place of `labels`, for a task other than classification
+    features: Features | None = None  # of a table, whose rows are the inputs
+    extras: Mapping[str, Tensor] = field(default_factory=dict)  # its further inputs
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -106,6 +109,7 @@ class ImageSet(Dataset[Tensor | tuple[Tensor, int | Tensor]]):
             pixels=lambda places: self.pixels([rows[place] for place in places]),
             source=lambda place: self.source(rows[place]),
             truth=self.truth and self.truth.subset(rows),
+            extras={name: values[list(rows)] for name, values in self.extras.items()},
             divided=None,
         )
 

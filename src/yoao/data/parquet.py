@@ -6,8 +6,9 @@ import threading
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import lru_cache, partial
-from itertools import accumulate
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,10 @@ import torch
 from yoao.core.errors import InputError, brief
 from yoao.data.classes import class_indices, count_classes, look_up
 from yoao.data.encoded import Labels, Request, from_encoded
-from yoao.data.imageset import ImageSet
+from yoao.data.imageset import ImageSet, Truth
 from yoao.data.splits import WHOLE, Splits, kind_of
 from yoao.data.tables import LABEL_COLUMNS, Columns
+from yoao.data.truths import listed_tags
 
 CACHED_BYTES = 256 << 20  # of row groups, so that reading in any order seldom decodes one again
 SURVEYED = 64  # the rows that tell the depth
@@ -94,10 +96,12 @@ def from_parquet(
         return cell["bytes"] or files[0].parent / (cell.get("path") or "")
 
     def labels_for(shape: Sequence[int]) -> Labels:
+        if request.truth:
+            return None, None
         if any(isinstance(value, list | dict) for value in values or ()):
             raise InputError(
                 f"The column {label} of {files[0]} holds several values a row, as multi-label data "
-                "does; name a column with one class a row as --label-column."
+                "does; give --task multilabel, or name a column of classes as --label-column."
             )
         # The hub marks a hidden label with −1.
         if not values or set(values) <= {-1, None, ""}:
@@ -110,15 +114,36 @@ def from_parquet(
         if not all(isinstance(v, int) and v + columns.label_offset >= 0 for v in values):
             raise InputError(f"Some rows of {files[0]} have no class index in {label}; drop them.")
         labels = torch.tensor(values) + columns.label_offset
-        features = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
-        names = features.get("info", {}).get("features", {}).get(label, {}).get("names")
-        if not names or columns.label_offset:
+        if not (names := hub_names(schema, label)) or columns.label_offset:
             return labels, None
         return by_name(labels, names, request.model, shape, files[0])
 
     ids = [str(row) for row in range(starts[-1])]
-    data = from_encoded(files[0], ids, locate, labels_for, request, SURVEYED)
-    return data.reading(lambda: every)
+    if not (request.truth and values):
+        return from_encoded(files[0], ids, locate, labels_for, request, SURVEYED).reading(
+            lambda: every
+        )
+    data = from_encoded(files[0], ids, locate, labels_for, replace(request, limit=None), SURVEYED)
+    lists = [value if isinstance(value, list) else [value] for value in values]
+    # Two lists of the same length, of 0 and 1, may still be indices, but three may not.
+    flags = len({*map(len, lists)}) == 1 and len(lists[0]) > 2 and {*chain(*lists)} <= {0, 1}
+    if columns.lists_tags and not flags:
+        names = hub_names(schema, label)
+        if names and look_up(names, getattr(request.model, "class_names", None) or ()):
+            lists = [[names[tag] for tag in tags] for tags in lists]
+        truth = listed_tags(lists, request, data.shape, files[0])
+        truth = replace(truth, names=truth.names or names)
+    else:
+        truth = Truth.of(request.truth(lists))
+    return replace(data, truth=truth).reading(lambda: every).limited(request.limit)
+
+
+def hub_names(schema: Any, label: str | None) -> list[str] | None:
+    """Of the classes in a column, or in a column of lists."""
+    stored = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    column = stored.get("info", {}).get("features", {}).get(label, {})
+    column = column[0] if isinstance(column, list) else column.get("feature", column)
+    return column.get("names")
 
 
 def by_name(

@@ -5,7 +5,7 @@ import io
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import partial
@@ -55,6 +55,10 @@ class Columns:
     image: str | None = None
     label: str | None = None
     label_offset: int = 0
+    features: Sequence[str] | None = None  # of a table whose rows are the inputs
+    extras: Sequence[str] | None = None
+    ranges: Path | None = None  # a table of those features' lows and highs
+    lists_tags: bool = False  # whether a single column of labels lists each input's tags
 
     def __post_init__(self) -> None:
         if abs(self.label_offset) > LARGEST_OFFSET:
@@ -124,9 +128,13 @@ def rows_by_split(table: Path, rows: dict[str, Entry]) -> dict[str, list[str]]:
 
 
 def listed(path: Path, root: Path, columns: Columns) -> dict[str, Entry]:
+    return located_images(path, root, read_entries(path, columns))
+
+
+def located_images(path: Path, root: Path, entries: Iterable[Entry]) -> dict[str, Entry]:
     """Each row under its image's path."""
     find, rows = image_finder(root), dict[str, Entry]()
-    for entry in read_entries(path, columns):
+    for entry in entries:
         found, kind = find(entry.image), kind_of(entry.split or path.stem)
         # Each split's images may be numbered from 1.
         found = [name for name in found if kind and kind_of(top_folder(name)) == kind] or found
@@ -153,7 +161,7 @@ def class_index(path: Path, entry: Entry, offset: int) -> int:
             return int(number) + offset
     raise InputError(
         f"{path}, line {entry.line}: the label {entry.label!r} is no class index; "
-        "use whole numbers that start at 0 once --label-offset is added."
+        "use whole numbers that start at 0 once --label-offset is added, or give a --task."
     )
 
 

@@ -22,6 +22,7 @@ from yoao.core.rows import where
 from yoao.evaluation.black_box import by_differences, push_windows
 from yoao.evaluation.planes import Planes, class_slopes, labels_of
 from yoao.evaluation.ranking import Patience, go_down
+from yoao.tasks.classification.task import ClassGoal
 
 # docs/benchmarks.md says how these were chosen. The dearer a try, the fewer.
 FIRST_STEPS, RIVAL_STEPS, STEPS, QUERIES = 6, 2, 16, 56
@@ -73,7 +74,8 @@ class Cascade:
         with accounted("each rival", self.problem, self.diagnostics):
             expected = self.expected_leads()
         self.attack("each rival", BRIEF, self.from_input, expected)
-        if not self.randomised and not self.broken.all():
+        of_classes = isinstance(self.problem.goal, ClassGoal)
+        if of_classes and not self.randomised and not self.broken.all():
             self.with_distant_planes(expected.amin(0).argsort(stable=True))
         norm = self.problem.threat.norm
         if not isinstance(norm, Linf) and not self.randomised:

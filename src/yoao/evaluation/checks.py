@@ -12,7 +12,7 @@ from typing import Literal
 
 from yoao.core.diagnostics import Diagnostics
 from yoao.core.errors import InputError
-from yoao.core.figures import budget_text
+from yoao.core.figures import budget_text, metric_text
 
 # What a triggered check means for the figure: it stands, it may be too high, or it is void.
 Weight = Literal["handled", "doubt", "void"]
@@ -207,8 +207,10 @@ def spread_of_draws(diagnostics: Diagnostics) -> str:
 
 
 def clean_accuracy_check(
-    diagnostics: Diagnostics, interval: tuple[float, float], expected: float | None, gated: bool
-) -> Check:
+    diagnostics: Diagnostics, interval: tuple[float, float], expected: float | None, gated: bool,
+    metric: tuple[str, float] | None = None,
+) -> Check:  # fmt: skip
+    """`metric` is the name and the value of a task's own accuracy."""
     name, count = "Clean accuracy", diagnostics["labelled"]
     if not count and (gated or expected is not None):
         message = (
@@ -221,6 +223,8 @@ def clean_accuracy_check(
     if diagnostics.near_chance:
         return Check(name, "triggered", diagnostics.chance_warning(), "void")
     found = f"The model gets {diagnostics['right']} of {count} clean inputs right"
+    if metric:
+        found = f"The clean {metric_text(metric[0])} is {metric[1]:.1%}"
     if expected is not None and not interval[0] - 0.02 <= expected <= interval[1] + 0.02:
         message = f"{found}, where {expected:.1%} was expected; check the labels and preprocessing."
         return Check(name, "triggered", message, "void")
@@ -233,7 +237,7 @@ def one_answer_check(answers: Counter[tuple[str, str]], gated: bool) -> Check:
     usual = max(given, key=given.__getitem__, default="")
     others = [answer for label, answer in answers.elements() if label != usual]
     if not others and not (gated and given):
-        return Check(name, "not run", "Not run: the inputs are of one class.", "void")
+        return Check(name, "not run", "Not run: the inputs are not of several classes.", "void")
     if not others:
         message = (
             f"All inputs are of class {usual}, so a model that never gives another would pass; "

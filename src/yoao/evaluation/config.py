@@ -12,8 +12,9 @@ from yoao.evaluation.checks import accepted_names
 
 MOST_BUDGETS, MOST_EFFORT = 64, 1000
 ONE_FOR_ALL = (
-    "eps seems to hold a budget for each feature or channel, but one budget holds for all; scale "
-    "the inputs to a common unit, or if these are several budgets, write them as '0.1,0.2'."
+    "eps seems to hold a budget for each feature or channel, but one budget holds for all; give "
+    "each feature's range, as bounds=(lows, highs), or if these are several budgets, write "
+    "them as '0.1,0.2'."
 )
 
 
@@ -75,9 +76,23 @@ class EvaluationConfig:
         gate = expected_accuracy, fail_under, accepted_names(accept)
         return cls(settings, budgets, effort, *gate, len(given) * listed)
 
+    def check_task(self) -> None:
+        if not (task := self.settings.task) or not task.accuracy:
+            return
+        if self.settings.survive:
+            raise InputError(f"The task {task.title} is evaluated without survive; leave it out.")
+        if not self.budgets:
+            raise InputError(
+                f"The task {task.title} is evaluated within a budget; give eps, or for the least "
+                "distances, attack with the method tight."
+            )
+
     def check_shape(self, shape: tuple[int, ...]) -> None:
         """As many budgets as features, or as channels and nearly equal, are one for each."""
-        if self.listed == shape[0] and (
-            len(shape) == 1 or self.budgets[-1] < 1.2 * self.budgets[0]
+        shares = self.settings.own_bounds != self.settings.bounds
+        if (
+            self.listed == shape[0]
+            and not shares
+            and (len(shape) == 1 or self.budgets[-1] < 1.2 * self.budgets[0])
         ):
             raise InputError(ONE_FOR_ALL)

@@ -15,9 +15,11 @@ from yoao.attacks.superdeepfool import bisect
 from yoao.attacks.tight import tight
 from yoao.core.diagnostics import Diagnostics
 from yoao.core.errors import InputError
+from yoao.core.goals import INVALID, STATUSES, Output
+from yoao.core.measures import tally_of
 from yoao.core.network import Model
 from yoao.core.oracle import Oracle
-from yoao.core.outcome import Outcome
+from yoao.core.outcome import Outcome, Totals
 from yoao.core.problem import Problem
 from yoao.core.records import EvaluationRecord
 from yoao.core.result import Result
@@ -29,6 +31,7 @@ from yoao.evaluation import model_checks
 from yoao.evaluation.cascade import Cascade, accounted
 from yoao.evaluation.config import EvaluationConfig
 from yoao.evaluation.escalation import Escalation
+from yoao.evaluation.worst_case import Worst, worsen
 
 # The inputs that are ranked together. No device or batch size changes their number.
 BLOCK_ROWS, BLOCK_ENTRIES = 512, 2**25
@@ -44,6 +47,7 @@ class Breaks:
     points: Tensor
     budget: Tensor
     stage: list[str]
+    final: Output = None  # once they are verified, the output for each row of the chunk
 
     def take(self, rows: Tensor, points: Tensor, budget: float, stages: Sequence[str]) -> None:
         self.points[rows], self.budget[rows] = points, budget
@@ -66,6 +70,7 @@ class Evaluator(Runner):
     def __init__(self, model: Model, data: Any, labels: Any, plan: EvaluationConfig) -> None:
         super().__init__(model, data, labels, plan.settings)
         self.plan, self.of_model = plan, Diagnostics()
+        plan.check_task()
 
     @property
     def has_gradients(self) -> bool:
@@ -73,12 +78,12 @@ class Evaluator(Runner):
 
     def chunk_size(self, entries: int) -> int:
         size = min(2 ** int(math.log2(max(BLOCK_ENTRIES // entries, 1))), BLOCK_ROWS)
-        return self.fixed_chunk_size or size
+        return self.fixed_chunk_size or min(size, self.task.most_rows(entries) or size)
 
     def set_up(self, oracle: Oracle, x: Tensor, head: Threat) -> Oracle:
         self.plan.check_shape(oracle.shape)
         oracle = self.fitted(oracle, x, head)
-        self.of_model = model_checks.examine_model(oracle, x, self.task)
+        self.of_model = model_checks.examine_model(oracle, x, self.task, self.first_request)
         if self.substitute and (not self.has_gradients or self.of_model["failed/inexact"]):
             oracle = oracle.using(
                 substitute=self.substitute, view=None, bypass=False, stand_in=None
@@ -90,7 +95,7 @@ class Evaluator(Runner):
                 "The model gives no gradient, which the whole curve needs; give a budget as eps, "
                 "or a differentiable `substitute`."
             )
-        if not self.has_gradients:
+        if not self.has_gradients or self.task.accuracy:
             method = replace(self.settings.method, first_gradient=None)
             self.settings = replace(self.settings, method=method)
         return oracle
@@ -103,15 +108,27 @@ class Evaluator(Runner):
         found.add("ranked by distance", len(samples))
         nowhere = torch.full_like(problem.x[:, 0], math.inf, dtype=torch.float64)
         breaks = Breaks(problem.x.clone(), nowhere, [""] * len(problem))
-        if len(problem):
+        if len(problem) and not self.task.accuracy:
             search = self._within_budgets if self.plan.budgets else self._without_budget
             search(problem, breaks, found)
+        worst, totals = None, dict[str, Totals]()
+        if self.task.graded and self.plan.budgets and not self.settings.survive:
+            worst = self._worst_cases(chunk, attacked, breaks, found, totals)
+        closest = problem.threat.distance(breaks.points)
+        breaks.points = breaks.points if worst is None else worst.points[attacked]
         if len(problem) and self.has_gradients:
             model_checks.examine_gradients(problem, found)
         with accounted("fresh verdicts", chunk, found):
             result = self._verified(chunk, attacked, breaks, found)
-        with accounted("8-bit files", chunk, found):
-            saved, holds = self._as_files(chunk, attacked, breaks, result)
+        if worst is None:
+            with accounted("8-bit files", chunk, found):
+                saved, holds = self._as_files(chunk, attacked, breaks, result)
+        else:  # Every input keeps its worst point, and is saved as the metrics saw it.
+            saved = result = replace(result, adversarial=chunk.oracle.batch(worst.points))
+            breaks.final, holds = worst.output, None
+        closest = result.distance.index_copy(
+            0, attacked, closest.where(result.success[attacked], math.inf)
+        )
 
         stages = [""] * len(chunk)
         budgets: list[float | None] = [None] * len(chunk)
@@ -123,7 +140,9 @@ class Evaluator(Runner):
                 stages[row], budgets[row] = stage, eps if self.plan.budgets else None
                 files[row] = None if holds is None else bool(holds[row])
         columns: dict[str, list[Any]] = {
-            "closest": result.distance.tolist(),
+            "closest": closest.minimum(result.distance).tolist()
+            if worst
+            else result.distance.tolist(),
             "budget": budgets,
             "stage": stages,
             "eight_bit": files,
@@ -136,7 +155,35 @@ class Evaluator(Runner):
         outcome = Outcome(
             samples, result, diagnostics, columns, saved, as_png, kind=EvaluationRecord
         )
-        return self.task.complete(outcome, chunk, None, self.thorough)
+        if worst:
+            outcome = replace(outcome, saved=None, saves=STATUSES[:INVALID], totals=totals)
+        return self.completed(outcome, chunk, breaks.final)
+
+    def _worst_cases(
+        self, chunk: Problem, attacked: Tensor, breaks: Breaks, found: Diagnostics,
+        totals: dict[str, Totals],
+    ) -> Worst:  # fmt: skip
+        """From the smallest budget up, so that a larger one never does less harm."""
+        whole = Worst.at(chunk, chunk.x.clone(), chunk.clean.clone())
+        if not len(rows := where(chunk.goal.valid(chunk.clean))):
+            return whole
+        worst, goal = whole[rows], replace(chunk.goal, guard=None)
+        among = torch.searchsorted(rows, attacked)
+        for eps in self.plan.budgets:
+            problem = chunk.within(replace(chunk.threat, eps=eps))[rows]
+            with accounted("worst case", chunk, found):
+                if len(places := where(breaks.budget == eps)):
+                    known = Worst.judged(problem[among[places]], breaks.points[places])
+                    worst.offer(among[places], known)
+                if eps:
+                    effort, at = self.plan.effort, f"@{eps!r}"
+                    worsen(problem, worst, self.task, effort, self.has_gradients, found, at)
+            new = where(goal[attacked].reached(worst.output[among]) & (breaks.budget > eps))
+            found.add("broke/worst case", int(breaks.budget[new].isinf().sum()))
+            breaks.take(new, worst.points[among[new]], eps, ["worst case"] * len(new))
+            totals[repr(eps)] = tally_of(self.task, goal[rows], worst.output)
+        whole[rows] = worst
+        return whole
 
     def _verified(
         self, chunk: Problem, attacked: Tensor, breaks: Breaks, found: Diagnostics
@@ -144,7 +191,7 @@ class Evaluator(Runner):
         claimed, randomised = breaks.budget.isfinite(), self.network.randomised
         chunk.verdicts.points.fill_(math.nan)
         # One fresh vote decides on every best point of a randomised model, as luck picked the last.
-        result, _ = verify(chunk, attacked, breaks.points, claimed | randomised)
+        result, breaks.final = verify(chunk, attacked, breaks.points, claimed | randomised)
         success = result.success[attacked]
         if randomised:
             lucky = where(success & ~claimed)
@@ -213,6 +260,8 @@ class Evaluator(Runner):
         if self.settings.levels:
             stored = chunk.threat.levels == self.settings.stored_levels
             return result, result.success if stored else None
+        if not self.feed.is_idle and self.settings.features:
+            return result, None
         grid = make_threat(
             chunk.x, chunk.threat.mask, replace(self.settings, eps=None, levels="auto")
         )

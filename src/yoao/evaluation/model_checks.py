@@ -1,6 +1,7 @@
 """The measurements of what kind of model this is. escalation.py takes those of the search."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -34,7 +35,7 @@ class Differentiating(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def examine_model(oracle: Oracle, x: Tensor, task: Task) -> Diagnostics:
+def examine_model(oracle: Oracle, x: Tensor, task: Task, request: Request) -> Diagnostics:
     """From a few inputs, on an oracle that allows for the model's quirks already."""
     found, classifier = Diagnostics(), oracle.network
     rows = torch.arange(len(x), device=x.device)
@@ -48,7 +49,8 @@ def examine_model(oracle: Oracle, x: Tensor, task: Task) -> Diagnostics:
         return [(id(t), 0 if t.is_inference() else t._version) for t in tensors]
 
     def margin(output: Tensor, part: slice) -> Tensor:
-        return task.goal(output.detach(), Request(rows[part])).margin(output)
+        asked = replace(request[rows[part]], network=classifier)
+        return task.goal(output.detach(), asked).margin(output)
 
     before = state()
     with Differentiating() as differentiating:
@@ -57,8 +59,9 @@ def examine_model(oracle: Oracle, x: Tensor, task: Task) -> Diagnostics:
     record("randomised", classifier.randomised)
     if not classifier.randomised:
         record("coupled", classifier.coupling > MOST_COUPLING)
-    assert isinstance(classifier, Classifier)
-    record("probabilities", classifier.gives_probabilities or classifier.head is not None)
+    if isinstance(classifier, Classifier):
+        record("probabilities", classifier.gives_probabilities or classifier.head is not None)
+    request = task.prepared(oracle, request)
     try:
         gradient = oracle.differentiate(x, rows, margin, draws=1)[1]
         record("no gradient", not gradient.any())

@@ -38,6 +38,7 @@ def class_slopes(problem: Problem) -> Tensor:
     classes at once. It is taken over a few inputs, and serves all of them.
     """
     (count, entries), classes = problem.x.shape, problem.clean.shape[1]
+    of_classes = isinstance(problem.goal, ClassGoal)
     probes = min(entries, PROBES_A_CLASS * classes, MOST_PROBES)
     sample = problem[problem.all_rows()[:: -(-count // SLOPE_ROWS)]]
     group, signs = torch.randperm(entries) % probes, (torch.rand(entries) - 0.5).sign()
@@ -46,11 +47,17 @@ def class_slopes(problem: Problem) -> Tensor:
         rows, moves = (numbers % len(sample)).to(base.device), (group == numbers[:, None]) * signs
         threat, moves = sample.threat[rows], moves.to(base)
         points = threat.project(threat.x + threat.radius * moves / threat.norm.size(moves)[:, None])
-        change = sample.oracle.outputs(points, sample.rows[rows]) - base[rows]
+        after, before = sample.oracle.outputs(points, sample.rows[rows]), base[rows]
+        gaps = sample.goal[rows].gaps
+        change = after - before if of_classes else gaps(after) - gaps(before)
         changes.append(change / threat.distance(points)[:, None])
     jacobian = torch.cat(changes).nan_to_num(0, 0, 0).T
-    labels, places = labels_of(problem).unique(return_inverse=True)
-    slopes = torch.cdist(jacobian[labels], jacobian, DUAL_ORDER[problem.threat.norm.name])[places]
+    order = DUAL_ORDER[problem.threat.norm.name]
+    if of_classes:
+        labels, places = labels_of(problem).unique(return_inverse=True)
+        slopes = torch.cdist(jacobian[labels], jacobian, order)[places]
+    else:
+        slopes = torch.linalg.vector_norm(jacobian, order, dim=1).expand(count, -1)
     return slopes + 1e-3 * slopes.mean() + TINY
 
 

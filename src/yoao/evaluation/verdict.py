@@ -7,7 +7,7 @@ from typing import Any
 
 from yoao.core import intervals
 from yoao.core.diagnostics import Diagnostics
-from yoao.core.figures import budget_text
+from yoao.core.figures import budget_text, metric_text
 from yoao.core.records import EvaluationRecord
 from yoao.evaluation.checks import (
     Check,
@@ -20,9 +20,13 @@ from yoao.evaluation.config import EvaluationConfig
 
 
 def judge(
-    records: Iterable[EvaluationRecord], diagnostics: Diagnostics, plan: EvaluationConfig
-) -> dict[str, Any]:
-    """What summary.json says of an evaluation. Without labels, "accuracy" is self-agreement."""
+    records: Iterable[EvaluationRecord], diagnostics: Diagnostics, plan: EvaluationConfig,
+    measured: Mapping[str, Any],
+) -> dict[str, Any]:  # fmt: skip
+    """What summary.json says of an evaluation. Without labels, "accuracy" is self-agreement.
+
+    `measured` is the summary so far, with the task's metrics if it has any.
+    """
     ids, closest, gated = [], [], plan.fail_under is not None
     holding, files, answers = dict.fromkeys(plan.budgets, 0), Counter[Any](), Counter[Any]()
     for record in records:
@@ -35,11 +39,20 @@ def judge(
         if record.attacked:
             closest.append(record.closest)
     clean, *clean_interval = intervals.of_share(len(closest), len(ids))
-    table = [
+    table: list[dict[str, Any]] = [
         dict(zip(("eps", "robust_accuracy", "low", "high"), (eps, *estimate), strict=True))
         for eps in plan.budgets
         for estimate in [intervals.of_share(holding[eps], len(ids))]
     ]
+    by_stage, metric = measured.get("metrics_by_stage", {}), measured.get("accuracy_metric")
+    for line in table * bool(by_stage):
+        if (stage := repr(line["eps"])) in by_stage:
+            line["metrics"] = by_stage[stage]
+        if metric:
+            line["robust_accuracy"], line["low"], line["high"] = accuracy_of(measured, stage)
+            holding[line["eps"]] = line["robust_accuracy"] > 0
+    if metric:
+        clean, *clean_interval = accuracy_of(measured, "clean")
     robust = table[-1]["robust_accuracy"] if table else None
     interval: Any = (table[-1]["low"], table[-1]["high"]) if table else None
     # A stored run may have been made, or begun, by the first release.
@@ -48,15 +61,22 @@ def judge(
         "failed/outdated": len(ids) - diagnostics["ranked by distance"],
     }
     diagnostics = replace(diagnostics, counts=diagnostics.counts | outdated)
+    span: Any = tuple(clean_interval)
     checks = [
-        clean_accuracy_check(diagnostics, tuple(clean_interval), plan.expected_accuracy, gated),  # type: ignore[arg-type]
+        clean_accuracy_check(
+            diagnostics,
+            span,
+            plan.expected_accuracy,
+            gated,
+            (metric, clean or 0) if metric else None,
+        ),
         one_answer_check(answers, gated),
         *measured_checks(diagnostics, ids, holding),
         sample_size_check(interval, plan.fail_under),
     ]
     passed = not standing(checks, plan.accept) and (robust or 0) >= (plan.fail_under or 0)
     return {
-        "verdict": verdict(table, len(ids), checks, plan.accept) + caveat_of(plan),
+        "verdict": verdict(table, len(ids), checks, plan.accept, metric) + caveat_of(plan),
         "reliable": not standing(checks),
         "passed": passed if gated else None,
         "fail_under": plan.fail_under,
@@ -79,6 +99,14 @@ def caveat_of(plan: EvaluationConfig) -> str:
     return f" Only examples that survive {survive} count." if survive else ""
 
 
+def accuracy_of(measured: Mapping[str, Any], stage: str) -> tuple[float, float, float]:
+    """The metric that stands as accuracy, with the interval of a mean over the inputs."""
+    value = measured["metrics_by_stage"].get(stage, {}).get(measured["accuracy_metric"]) or 0.0
+    error = measured["standard_errors"].get(stage)
+    half = 1 if error is None else intervals.Z * error
+    return value, max(value - half, 0), min(value + half, 1)
+
+
 def standing(checks: Iterable[Check], accepted: Sequence[str] = ()) -> list[Check]:
     """Those that speak against the figure."""
     against = (check for check in checks if check.triggered and check.weight != "handled")
@@ -86,8 +114,9 @@ def standing(checks: Iterable[Check], accepted: Sequence[str] = ()) -> list[Chec
 
 
 def verdict(
-    table: Sequence[Mapping[str, Any]], count: int, checks: Sequence[Check], accepted: Sequence[str]
-) -> str:
+    table: Sequence[Mapping[str, Any]], count: int, checks: Sequence[Check],
+    accepted: Sequence[str], metric: str | None = None,
+) -> str:  # fmt: skip
     def title(check: Check) -> str:
         elsewhere = check.eps is not None and check.eps != table[-1]["eps"]
         where = f" at {budget_text(check.eps or 0)}" * elsewhere
@@ -103,6 +132,10 @@ def verdict(
     if table:
         robust, eps = table[-1]["robust_accuracy"], budget_text(table[-1]["eps"])
         figure = f"{robust:.1%} of {count} inputs hold at a budget of {eps}"
+        if metric:
+            figure = (
+                f"The {metric_text(metric)} of {count} inputs is {robust:.1%} at a budget of {eps}"
+            )
     return f"{figure}, with doubts ({named('doubt')})." if named("doubt") else f"{figure}."
 
 

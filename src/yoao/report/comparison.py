@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from yoao.core.figures import budget_text
+from yoao.core.figures import budget_text, metric_text, metric_value
 from yoao.report.page import Example
 from yoao.report.plots import as_url, new_figure
-from yoao.report.summary import circumstances
+from yoao.report.summary import capitalised, circumstances
 from yoao.store.finished import Run
 
 if TYPE_CHECKING:
@@ -39,6 +39,11 @@ def cells(line: Mapping[str, Any]) -> dict[str, tuple[str, str]]:
             key.removesuffix("_rate").replace("_", " ").capitalize(): rate(key)
             for key in line
             if key.startswith("transfer") and key.endswith("_rate")
+        },
+        **{
+            capitalised(metric_text(name)): (metric_value(name, line[key]), "")
+            for key in line
+            if (name := key.removeprefix("attacked_")) != key
         },
         "Mean L2": estimate("mean_l2", ".3g", ".3g"),
         "Steps": (text("mean_steps", ".1f"), ""),

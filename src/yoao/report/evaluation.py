@@ -5,11 +5,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from yoao.core import intervals
-from yoao.core.figures import budget_text
+from yoao.core.figures import budget_text, metric_text, metric_value
 from yoao.core.records import EvaluationRecord
 from yoao.report.page import examples_of
 from yoao.report.plots import Curve, as_url, draw_curves, new_figure
-from yoao.report.summary import circumstances, percent_range
+from yoao.report.summary import (
+    capitalised,
+    circumstances,
+    metric_figures,
+    own_answers,
+    percent_range,
+)
 from yoao.store.finished import Run
 
 if TYPE_CHECKING:
@@ -23,9 +29,11 @@ def evaluation_headline(
 ) -> list[tuple[str, str, str]]:
     """Name, value and explanation of each figure."""
     norm, clean = manifest["settings"]["norm"], summary["clean_accuracy"]
+    metric = summary.get("accuracy_metric")
+    accuracy = metric_text(metric or "accuracy")
     figures = [
         (
-            f"Robust accuracy, {norm} {budget_text(line['eps'])}",
+            f"Robust {accuracy}, {norm} {budget_text(line['eps'])}",
             f"{line['robust_accuracy']:.1%}",
             percent_range(line["low"], line["high"]),
         )
@@ -38,20 +46,22 @@ def evaluation_headline(
             (f"Median distance, {norm}", value, "of the inputs that the model gets right")
         )
     if clean is None:
-        figures.append(("Clean accuracy", "no labels", "the model's own classes were used"))
+        figures.append(("Clean accuracy", "no labels", own_answers(manifest)))
     else:
         figures.append(
-            ("Clean accuracy", f"{clean:.1%}", percent_range(*summary["clean_interval"]))
+            (f"Clean {accuracy}", f"{clean:.1%}", percent_range(*summary["clean_interval"]))
         )
+    others = {name: value for name, value in summary.get("metrics", {}).items() if name != metric}
+    figures += metric_figures({**summary, "metrics": others})
     if summary["eight_bit"] is not None:
         how = "within the budget" if summary["budgets"] else "when simply rounded"
         held = f"{summary['eight_bit']} of {summary['fooled']}"
         figures.append(("Breaks that hold as image files", held, how))
     statuses = Counter(check["status"] for check in summary["checks"])
-    others = f"{statuses['passed']} passed, {statuses['not run']} not run"
+    rest = f"{statuses['passed']} passed, {statuses['not run']} not run"
     return [
         *figures,
-        ("Checks triggered", str(statuses["triggered"]), others),
+        ("Checks triggered", str(statuses["triggered"]), rest),
         ("Time", f"{summary['seconds']:.1f} s", f"for {summary['count']} inputs"),
     ]
 
@@ -82,7 +92,7 @@ def content(run: Run, most: int) -> dict[str, Any]:
     changes = Counter(
         (class_title(r.label, r.label_name), class_title(r.predicted, r.predicted_name))
         for r in run.records
-        if r.status == "fooled"
+        if r.status == "fooled" and r.predicted is not None
     )
     return {
         "gate": gate_text(summary),
@@ -90,10 +100,23 @@ def content(run: Run, most: int) -> dict[str, Any]:
         "circumstances": circumstances(run.manifest),
         "curve": (summary["budgets"] or summary["fooled"]) and as_url(plot_evaluation(run)),
         "classes": by_class(run.records, bool(summary["budgets"])),
+        "metrics": metrics_table(summary),
         "changes": changes.most_common(CHANGES_SHOWN),
         "examples": examples_of(run, most),
         "checks": sorted(summary["checks"], key=lambda check: order.index(check["status"])),
     }
+
+
+def metrics_table(summary: Mapping[str, Any]) -> list[list[str]]:
+    """With several budgets: a heading, and a line for the clean inputs and for each budget."""
+    lines = {budget_text(b["eps"]): b["metrics"] for b in summary["budgets"] if "metrics" in b}
+    if len(lines) < 2:
+        return []
+    names = list(clean := summary["clean_metrics"])
+    return [["Budget", *(capitalised(metric_text(name)) for name in names)]] + [
+        [title, *(metric_value(name, values.get(name)) for name in names)]
+        for title, values in ({"clean": clean} | lines).items()
+    ]
 
 
 def plot_evaluation(run: Run, distances: Sequence[float] | None = None) -> "Figure":
@@ -101,12 +124,12 @@ def plot_evaluation(run: Run, distances: Sequence[float] | None = None) -> "Figu
     curve = Curve.of(run) if distances is None else Curve(distances, run.summary)
     axes = (figure := new_figure(5.6, 3.4)).subplots()
     labelled = run.summary["clean_accuracy"] is not None
-    draw_curves(
-        axes, [curve], run.settings["norm"], "accuracy" if labelled else "answers unchanged"
-    )
+    metric = run.summary.get("accuracy_metric")
+    measured = metric_text(metric) if metric else "accuracy" if labelled else "answers unchanged"
+    draw_curves(axes, [curve], run.settings["norm"], measured)
     if not run.summary["reliable"]:
         axes.set_title("A check speaks against these figures", size=9, color="C3")
-    if curve.distances is None:
+    if curve.distances is None and not metric:
         figure.supxlabel(
             "Only the points were measured. For the whole curve, leave eps out.", size=8
         )

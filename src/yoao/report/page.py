@@ -3,7 +3,7 @@
 import base64
 import io
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from yoao.store.finished import Run
 from yoao.store.images import shown
 from yoao.store.results import is_picture
 
+PNG_URL = "data:image/png;base64,"
 SMALL_SIDE = 128  # A narrower image is shown with sharp pixels.
 
 
@@ -45,6 +46,7 @@ class Example:
     original: Tensor | None = None
     difference: Tensor | None = None
     gain: float = 1
+    pictures: dict[str, str] = field(default_factory=dict)  # a task's own, as URLs by title
 
     @classmethod
     def of(cls, run: Run, record: Record, original: Tensor | None = None) -> "Example | None":
@@ -79,7 +81,17 @@ class Example:
 
 def examples_of(run: Run, most: int) -> Iterator[Example]:
     """One at a time, since a photo at full size is large."""
-    return filter(None, (Example.of(run, record) for record in run.shown(most)))
+    for record in run.shown(most):
+        if example := Example.of(run, record):
+            own = run.exhibits.get(record.id, {}).get("pictures", {})
+            yield replace(example, pictures={title: PNG_URL + png for title, png in own.items()})
+
+
+def changed_rows(run: Run, most: int) -> list[tuple[Record, dict[str, Any]]]:
+    """The examples that are rows of features, each with its largest changes."""
+    shown = run.shown(most) if run.exhibits else ()
+    found = ((record, run.exhibits.get(record.id, {})) for record in shown)
+    return [(record, exhibit) for record, exhibit in found if exhibit.get("changes")]
 
 
 def difference_picture(original: Tensor, adversarial: Tensor) -> tuple[Tensor, float]:
@@ -90,15 +102,21 @@ def difference_picture(original: Tensor, adversarial: Tensor) -> tuple[Tensor, f
 
 
 def caption(name: str, index: int | None, confidence: float | None) -> str:
-    return (name or f"class {index}") + ("" if confidence is None else f", {confidence:.1%}")
+    name = name or ("" if index is None else f"class {index}")
+    return name + ("" if confidence is None else f", {confidence:.1%}")
 
 
 def embedded(image: Tensor, longest: int = 224) -> str:
+    return PNG_URL + encoded(image, longest)
+
+
+def encoded(image: Tensor, longest: int = 224) -> str:
+    """As a PNG, in base 64."""
     picture, file = to_picture(image), io.BytesIO()
     picture.thumbnail((longest, longest))
     picture.save(file, "PNG", compress_level=3)
-    return data_url(file.getvalue())
+    return base64.b64encode(file.getvalue()).decode()
 
 
 def data_url(png: bytes) -> str:
-    return "data:image/png;base64," + base64.b64encode(png).decode()
+    return PNG_URL + base64.b64encode(png).decode()

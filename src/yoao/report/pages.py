@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from yoao.report import attack, comparison, detection, evaluation, reproduction, training, universal
-from yoao.report.page import filled, write_page
+from yoao.report.page import caption, changed_rows, filled, write_page
 from yoao.store.finished import ORIGINALS_SAVED, Run
 from yoao.store.run_folder import RunFolder
 
@@ -34,10 +34,11 @@ KINDS = {
 def page(run: Run, inline: bool = False) -> str:
     """A page that needs nothing else, or with `inline` a part of a notebook's."""
     command, arguments = run.manifest["command"], run.manifest.get("arguments")
+    most = EXAMPLES_INLINE if inline else ORIGINALS_SAVED
     return filled(
         f"{command}.html", inline=inline, manifest=run.manifest, summary=run.summary,
         command=arguments and shlex.join(["yoao", *arguments]),
-        **KINDS[command].content(run, EXAMPLES_INLINE if inline else ORIGINALS_SAVED),
+        changed_rows=changed_rows(run, most), caption=caption, **KINDS[command].content(run, most),
     )  # fmt: skip
 
 

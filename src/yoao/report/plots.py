@@ -67,6 +67,10 @@ class Curve:
         if budgets:
             right = self.summary["fooled"] + self.summary["not_fooled"]
             points = [(0, *intervals.of_share(right, count))]
+            if metric := self.summary.get("accuracy_metric"):
+                clean = self.summary["clean_metrics"].get(metric) or 0
+                lowest, highest = self.summary["clean_interval"] or (clean, clean)
+                points = [(0, clean, lowest, highest)]
             points += [(b["eps"], b["robust_accuracy"], b["low"], b["high"]) for b in budgets]
             eps, share, low, high = np.array(points).T * [[1], [100], [100], [100]]
             ends = np.maximum([share - low, high - share], 0)

@@ -8,7 +8,7 @@ from typing import Any
 
 from yoao.core import intervals
 from yoao.core.errors import InputError
-from yoao.core.figures import budget_text
+from yoao.core.figures import budget_text, metric_text
 from yoao.data.depth import SHALLOW
 from yoao.report.page import filled, write_page
 from yoao.report.plots import Curve, as_url, draw_curves, new_figure
@@ -59,7 +59,8 @@ def check_comparable(first: RunFolder, other: RunFolder) -> None:
         keys = "norm", "bounds", "levels", "targets", "confidence", "mask"
         if manifest["command"] == "attack" or not manifest["settings"].get("budgets"):
             keys += ("eps",)  # type: ignore[assignment]
-        return {"command": manifest["command"]} | {key: manifest["settings"][key] for key in keys}
+        own = {key: manifest["settings"].get(key) for key in ("task", "features", "extras")}
+        return {"command": manifest["command"]} | {k: manifest["settings"][k] for k in keys} | own
 
     a, b = first.manifest(), other.manifest()
     if b["command"] not in ("attack", "evaluate"):
@@ -97,6 +98,28 @@ def same_inputs(first: RunFolder, other: RunFolder) -> bool:
     return True
 
 
+def by_metric(a: tuple[int, RunFolder], b: tuple[int, RunFolder], metric: str) -> str:
+    """By each input's own figure, which is kept for the largest budget."""
+    (first, one), (second, other) = a, b
+    eps, summary = one.manifest()["settings"]["eps"], one.summary()
+    if eps != other.manifest()["settings"]["eps"] or metric not in summary["columns"]:
+        return (
+            f"undecided, since the runs have no {metric_text(metric)} of each input at one budget"
+        )
+    pairs = zip(*(Run.read(folder).records for folder in (one, other)), strict=True)
+    gaps = [(x.figures[metric] or 0) - (y.figures[metric] or 0) for x, y in pairs]
+    wins, losses = sum(gap > 0 for gap in gaps), sum(gap < 0 for gap in gaps)
+    outcome = f"run {first if wins > losses else second} is more robust"
+    return (
+        f"{outcome if is_decided(wins, losses) else 'undecided'} at {budget_text(eps)}. The first "
+        f"keeps more {metric_text(metric)} on {wins} inputs, the second on {losses}"
+    )
+
+
+def is_decided(wins: int, losses: int) -> bool:
+    return abs(wins - losses) - 1 > intervals.Z * math.sqrt(wins + losses)
+
+
 def paired(a: tuple[int, RunFolder], b: tuple[int, RunFolder], eps: float | None) -> str:
     """Input by input, which is far sharper than two intervals: McNemar's test, or the sign test."""
     (first, one), (second, other) = a, b
@@ -105,6 +128,9 @@ def paired(a: tuple[int, RunFolder], b: tuple[int, RunFolder], eps: float | None
         return f"{title}: undecided, since an evaluation failed."
     if eps is None and one.summary().get("budgets"):
         return f"{title}: undecided, since the runs share no budget."
+
+    if metric := one.summary().get("accuracy_metric"):
+        return f"{title}: {by_metric(a, b, metric)}."
 
     def strength(row: Any) -> float:
         if eps is not None:
@@ -116,7 +142,7 @@ def paired(a: tuple[int, RunFolder], b: tuple[int, RunFolder], eps: float | None
         map(strength, read_records(one)), map(strength, read_records(other)), strict=True
     ):
         wins, losses, count = wins + (ours > theirs), losses + (ours < theirs), count + 1
-    decided = abs(wins - losses) - 1 > intervals.Z * math.sqrt(wins + losses)
+    decided = is_decided(wins, losses)
     outcome = f"run {first if wins > losses else second} is more robust" if decided else "undecided"
     if decided and one.manifest()["command"] == "attack":
         outcome += " to its attack"

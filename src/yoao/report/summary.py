@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from yoao.core.figures import budget_text, share
+from yoao.core.figures import budget_text, metric_text, metric_value, share
 from yoao.core.records import Record
 
 STATUSES = "fooled", "not_fooled", "already_wrong", "invalid"
@@ -20,7 +20,8 @@ def summarize(records: Iterable[Record], labelled: bool, seconds: float) -> dict
     shares = []
     for record in records:
         counts[record.status] += 1
-        right += record.clean_class is not None and record.clean_class == record.label
+        of_classes = record.clean_class is not None
+        right += record.clean_class == record.label if of_classes else record.attacked
         if record.status == "fooled" and (lasts := record.figures.get("survival")) is not None:
             shares.append(lasts)
         if record.attacked:
@@ -74,8 +75,29 @@ def headline(summary: Mapping[str, Any], manifest: Mapping[str, Any]) -> list[tu
         (
             "Clean accuracy",
             show("clean_accuracy", ".1%", "no labels"),
-            f"of {summary['count']}: {apart}" if labelled else "the model's own classes were used",
+            f"of {summary['count']}: {apart}" if labelled else own_answers(manifest),
         ),
+        *metric_figures(summary),
+    ]
+
+
+def own_answers(manifest: Mapping[str, Any]) -> str:
+    return f"the model's own {'answers' if 'task' in manifest['settings'] else 'classes'} were used"
+
+
+def capitalised(text: str) -> str:
+    return text if text[:2] != text[:2].lower() else text[:1].upper() + text[1:]
+
+
+def metric_figures(summary: Mapping[str, Any]) -> list[tuple[str, str, str]]:
+    """The task's own, under attack."""
+    return [
+        (
+            capitalised(metric_text(name)),
+            metric_value(name, value),
+            f"under attack; {metric_value(name, summary['clean_metrics'].get(name))} clean",
+        )
+        for name, value in summary.get("metrics", {}).items()
     ]
 
 
@@ -107,14 +129,16 @@ def circumstances(manifest: Mapping[str, Any]) -> list[tuple[str, str]]:
     goal = goal if isinstance(targets, int | None) else "a class for each input"
     if settings["confidence"]:
         goal += f", with a probability of at least {settings['confidence']:g}"
+    extent = manifest.get("features") or f"range {settings['bounds']}"
+    grid = "" if "features" in manifest and not levels else f", {grid}"
     return [
         ("Model", model_title(manifest)),
         ("Data", manifest["data"]),
         ("Preprocessing", manifest["preprocessing"]),
         ("Normalisation", manifest["normalization"]),
         ("Method", f"{settings['method']} ({options})"),
-        ("Goal", goal),
-        ("Threat", f"{settings['norm']}, {budget}, range {settings['bounds']}, {grid}"),
+        ("Goal", manifest.get("goal", goal)),
+        ("Threat", f"{settings['norm']}, {budget}, {extent}{grid}"),
         *([("Survives", settings["survive"])] if "survive" in settings else []),
         ("Seed", str(settings["seed"])),
     ]

@@ -35,6 +35,7 @@ from yoao.runs.reports import rebuild_reports
 from yoao.runs.results import Comparison, Detection, Evaluation, Result, Training, Universal
 from yoao.runs.train import run_training
 from yoao.runs.universal import budget_of, run_universal
+from yoao.tasks.choice import shown_task
 from yoao.tasks.detection.goals import GoalName
 from yoao.tasks.detection.precision import require_extra
 from yoao.tasks.detection.task import ClassName, DetectionTask
@@ -43,6 +44,8 @@ from yoao.training.universal import UniversalConfig
 
 Place = str | os.PathLike[str]
 Budget = float | str
+Bounds = tuple[Any, Any] | None  # two numbers, or the lows and the highs of the features
+Chosen = Sequence[int] | Sequence[str] | Tensor | None  # some features
 
 
 def attack(
@@ -50,18 +53,21 @@ def attack(
     images: Any,
     labels: Any = None,
     *,
-    method: str | AttackFunction = "once",
+    method: str | AttackFunction | None = None,
     task: Task | None = None,
     norm: str | None = None,
     eps: float | str | None = None,
     steps: int | None = None,
-    targets: int | str | Sequence[int] | Tensor | None = None,
+    targets: Any = None,
     confidence: float | None = None,
     survive: Survive | None = None,
     levels: Levels = "auto",
-    bounds: tuple[float, float] | None = (0, 1),
+    bounds: Bounds = (0, 1),
     normalize: Normalize | None = None,
     mask: Tensor | None = None,
+    whole: Chosen = None,
+    fixed: Chosen = None,
+    extras: Mapping[str, Any] | None = None,
     precision: Literal["auto", "full"] = "auto",
     batch_size: int | None = None,
     seed: int = 0,
@@ -86,21 +92,29 @@ def attack(
     Args:
         model: A module or differentiable function from a batch of inputs to logits.
         images: A batch of inputs within `bounds`, a Dataset, a DataLoader or `load_data`'s result.
-        labels: One class per input. Without them, the model's own predictions serve.
-        method: A name, or a function `(model, images, labels, **options) -> images`.
-        task: What the model is for, if not classification; see docs/architecture.md.
+        labels: Each input's class, or its truth for the task. Without them, the model's own
+            answers serve.
+        method: A name, or a function `(model, images, labels, **options) -> images`. By
+            default "once", unless the task has a method of its own.
+        task: What the model is for, from `yoao.tasks`; see docs/tasks.md. By default what the model
+            or the labels show, or else classification.
         norm: "l2", "linf", "l1" or "l0". The default is the method's own.
         eps: A cap on the distance, in the units of `bounds`.
         steps: The most iterations. The default is the method's own.
         targets: The class to arrive at: one index or name for all inputs, or an index for each.
+            For another task, what to arrive at, in the form of its labels.
         confidence: A floor on the new class's probability.
         survive: Processing that the examples must outlast, such as "jpeg:50-95,resize:0.7-1.15",
             or your own function of a batch; see docs/survival.md.
         levels: 256 keeps results on the 8-bit grid, and None is continuous. "auto" takes the grid
             if the inputs lie on it.
-        bounds: The valid range of an entry, or None for unbounded features.
+        bounds: The valid range of an entry, or None for unbounded features. With
+            (lows, highs), a range for each feature, `eps` and distances are shares of each range.
         normalize: The (mean, std) that the model expects. Everything else stays in pixel units.
         mask: Which entries may change; it broadcasts against the inputs.
+        whole: The features that stay whole numbers: indices, a table's names, or a mask.
+        fixed: The features that may not change, likewise.
+        extras: Further inputs, with a row for each input, which the model takes by keyword.
         precision: "auto" may take gradients in bfloat16; "full" never does.
         batch_size: The most inputs in one pass. The default is fitted to the model.
         seed: For any random numbers that the method or the model draws.
@@ -119,15 +133,13 @@ def attack(
     Raises:
         InputError: The model, data or settings cannot be used. The message names the remedy.
     """
+    task = task or shown_task(model, images, labels)
     settings = AttackConfig.resolve(
         method, norm, eps, steps, options, targets=targets, confidence=confidence, levels=levels,
-        survive=survive,
         bounds=bounds, normalize=normalize, mask=mask, precision=precision, batch_size=batch_size,
         seed=seed, cache=cache, cache_gb=cache_gb, substitute=substitute, task=task,
-        queries=queries,
+        queries=queries, survive=survive, whole=whole, fixed=fixed, extras=extras,
     )  # fmt: skip
-    if task and (out or cache):
-        raise InputError("A run folder and the cache serve classifiers only; leave them out.")
     with job_of("attack", settings, model, images, labels, out, overwrite, device, progress) as job:
         done = run_attack(job, settings)
     return delivered(done, images)
@@ -139,17 +151,21 @@ def compare(
     labels: Any = None,
     *,
     methods: Sequence[str | AttackFunction],
+    task: Task | None = None,
     norm: str | None = None,
     eps: Budget | Sequence[Budget] | None = None,
     steps: int | None = None,
     options: Mapping[str, Mapping[str, Any]] | None = None,
     transfer: Model | Sequence[Model] = (),
-    targets: int | str | Sequence[int] | Tensor | None = None,
+    targets: Any = None,
     confidence: float | None = None,
     levels: Levels = "auto",
-    bounds: tuple[float, float] | None = (0, 1),
+    bounds: Bounds = (0, 1),
     normalize: Normalize | None = None,
     mask: Tensor | None = None,
+    whole: Chosen = None,
+    fixed: Chosen = None,
+    extras: Mapping[str, Any] | None = None,
     precision: Literal["auto", "full"] = "auto",
     batch_size: int | None = None,
     seed: int = 0,
@@ -187,7 +203,8 @@ def compare(
         listed(methods), norm, [] if eps is None else listed(eps), steps, options or {},
         bool(others), targets=targets, confidence=confidence, levels=levels, bounds=bounds,
         normalize=normalize, mask=mask, precision=precision, batch_size=batch_size, seed=seed,
-        cache=cache, cache_gb=cache_gb, substitute=substitute, queries=queries,
+        cache=cache, cache_gb=cache_gb, substitute=substitute, queries=queries, task=task,
+        whole=whole, fixed=fixed, extras=extras,
     )  # fmt: skip
     running = out, overwrite, device, progress
     with job_of("compare", every[0], model, images, labels, *running, rereads=True) as job:
@@ -200,6 +217,7 @@ def evaluate(
     images: Any,
     labels: Any = None,
     *,
+    task: Task | None = None,
     norm: str = "linf",
     eps: float | str | Sequence[float | str] | None = None,
     effort: float = 1,
@@ -210,9 +228,12 @@ def evaluate(
     substitute: Model | Sequence[Model] | None = None,
     queries: int | None = None,
     levels: Levels = None,
-    bounds: tuple[float, float] | None = (0, 1),
+    bounds: Bounds = (0, 1),
     normalize: Normalize | None = None,
     mask: Tensor | None = None,
+    whole: Chosen = None,
+    fixed: Chosen = None,
+    extras: Mapping[str, Any] | None = None,
     precision: Literal["auto", "full"] = "auto",
     batch_size: int | None = None,
     seed: int = 0,
@@ -245,9 +266,9 @@ def evaluate(
     """
     plan = EvaluationConfig.resolve(
         norm, eps, effort, expected_accuracy, fail_under, accept, substitute=substitute,
-        survive=survive,
         levels=levels, bounds=bounds, normalize=normalize, mask=mask, precision=precision,
-        batch_size=batch_size, seed=seed, queries=queries,
+        batch_size=batch_size, seed=seed, queries=queries, survive=survive, task=task,
+        whole=whole, fixed=fixed, extras=extras,
     )  # fmt: skip
     running = out, overwrite, device, progress
     with job_of("evaluate", plan.settings, model, images, labels, *running) as job:
@@ -324,6 +345,7 @@ def train(
     images: Any,
     labels: Any = None,
     *,
+    task: Task | None = None,
     recipe: str = "once",
     norm: str = "linf",
     eps: float | str | None = None,
@@ -367,7 +389,13 @@ def train(
     Raises:
         InputError: The model, data or settings cannot be used. The message names the remedy.
     """
-    threat = {"bounds": bounds, "normalize": normalize, "precision": precision, "seed": seed}
+    threat: dict[str, Any] = {
+        "bounds": bounds,
+        "normalize": normalize,
+        "precision": precision,
+        "seed": seed,
+    }
+    threat["task"] = task
     detects = is_detector(model) or are_annotations(labels)
     config = TrainingConfig.resolve(
         recipe, norm, eps, options, threat, detects, epochs=epochs, batch_size=batch_size,
@@ -464,8 +492,8 @@ def job_of(
 ) -> Iterator[Job]:  # fmt: skip
     config = JobConfig(
         command=command, out=out, overwrite=overwrite, device=device, progress=progress,
-        seed=settings.seed, bounds=settings.bounds, normalize=settings.normalize, detects=detects,
-        rereads=rereads,
+        seed=settings.seed, bounds=settings.own_bounds, normalize=settings.normalize,
+        detects=detects, rereads=rereads, task=settings.task,
     )  # fmt: skip
     with arguments_in_errors(), started(config, model, data, labels) as job:
         yield job

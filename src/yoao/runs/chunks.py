@@ -3,7 +3,7 @@
 import heapq
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from yoao.attacks.runner import Runner
 from yoao.core.diagnostics import Diagnostics
+from yoao.core.measures import summary_of
 from yoao.core.outcome import Outcome
 from yoao.core.progress import progress_bar
 from yoao.core.records import Record
@@ -22,13 +23,14 @@ from yoao.core.samples import working_dtype
 from yoao.data.depth import SHALLOW
 from yoao.report.queries import by_queries
 from yoao.report.summary import summarize
+from yoao.runs import exhibits
 from yoao.runs.job import Job
 from yoao.runs.manifest import input_format
 from yoao.runs.queried import keep_answers
 from yoao.runs.results import result_of
 from yoao.store.finished import ORIGINALS_SAVED, Collector, Run, rank
 from yoao.store.journal import AnswerJournal
-from yoao.store.results import ImageWriter, as_text, parsed, read_records
+from yoao.store.results import ImageWriter, as_text, parsed, read_records, write_feature_table
 from yoao.store.run_folder import RunFolder
 
 Manifest = Callable[[], dict[str, Any]]
@@ -70,7 +72,7 @@ class ChunkRun:
         Only the leader calls `manifest` and `figures`. All call `prepare` once the folder is known
         to be this run's, if any chunk is missing.
         """
-        job, group = self.job, self.job.group
+        job, group, self._exhibits = self.job, self.job.group, exhibits.Exhibits()
         if not job.folder:
             prepare()
             return Done(None, job.data, self._in_memory(manifest))
@@ -96,7 +98,7 @@ class ChunkRun:
         return (self.folder.piece(start)["details"] for start in self.starts)
 
     def _in_memory(self, manifest: Manifest) -> Run:
-        runner, parts, inputs = self.runner, [], {}
+        runner, parts, inputs, own = self.runner, [], {}, []
         self._kept = Collector(self.job.names, runner.settings.stored_levels)
         start = time.perf_counter()
         with progress_bar(runner.settings.name, runner.count, self.job.progress) as advance:
@@ -104,17 +106,29 @@ class ChunkRun:
             def receive(outcome: Outcome) -> None:
                 self._kept.add(outcome, self.job.ids_at(outcome.samples.places))
                 parts.append(outcome.diagnostics)
+                own.append(self._of_task(outcome))
                 inputs.update(input_format(outcome.samples.inputs))
                 self.keep(outcome)
                 advance(len(outcome.samples))
 
             runner.run(receive)
-        summary = self._summary(parts, time.perf_counter() - start)
-        return self._kept.finish(manifest() | inputs, summary)
+        summary = self._summary(parts, own, time.perf_counter() - start)
+        shown = exhibits.shown(exhibit for part in own for exhibit in part.get("exhibits", ()))
+        return self._kept.finish(manifest() | inputs, summary, shown)
 
-    def _summary(self, parts: list[Diagnostics], seconds: float) -> dict[str, Any]:
+    def _of_task(self, outcome: Outcome) -> dict[str, Any]:
+        """What is kept of a chunk beyond its rows and findings, as JSON holds it."""
+        shown = self._exhibits.of(outcome, self.job.ids_at(outcome.samples.places))
+        own = {"totals": outcome.totals, "columns": list(outcome.figures), "exhibits": shown}
+        return {name: content for name, content in own.items() if content}
+
+    def _summary(
+        self, parts: list[Diagnostics], own: list[dict[str, Any]], seconds: float
+    ) -> dict[str, Any]:
         diagnostics = Diagnostics.joined(parts)
         summary = summarize(self.records(), bool(diagnostics["labelled"]), seconds)
+        summary |= summary_of(self.runner.task, (part.get("totals", {}) for part in own))
+        summary |= {"columns": own[0]["columns"]} if "columns" in own[0] else {}
         summary |= by_queries(diagnostics.nearest)
         return summary | {"notes": diagnostics.warnings()} | self.figures(diagnostics, summary)
 
@@ -151,7 +165,7 @@ class ChunkRun:
                 if saving:
                     saving.result()
                 self.folder.begin()
-                saving = saver.submit(self._store, outcome)
+                saving = saver.submit(self._store, outcome, self._of_task(outcome))
                 advance((total := done(len(outcome.samples))) - shown)
                 shown = total
                 group.check()
@@ -160,7 +174,7 @@ class ChunkRun:
             if saving:
                 saving.result()
 
-    def _store(self, outcome: Outcome) -> None:
+    def _store(self, outcome: Outcome, own: dict[str, Any]) -> None:
         start, examples = outcome.samples.start, (outcome.saved or outcome.result).adversarial
         rows = outcome.records(self.job.ids_at(outcome.samples.places), self.job.names)
         # A PNG is written only where it gives back the very example.
@@ -173,28 +187,38 @@ class ChunkRun:
         before, self._clock = self._clock, time.perf_counter()
         seconds = (self._clock - before) / self.job.group.size
         # After its images, so that a row never names a missing file.
-        piece = {"rows": [*map(as_text, rows)], "findings": asdict(outcome.diagnostics)}
+        piece = {
+            "rows": [*map(as_text, rows)],
+            "findings": asdict(outcome.diagnostics),
+            "task": own,
+        }
         self.folder.store_piece(start, piece | {"seconds": seconds, "details": outcome.details})
         AnswerJournal(self.folder, start).discard()
 
     def _assemble(self) -> None:
-        folder, parts, seconds = self.folder, [], 0.0
+        folder, parts, own, seconds = self.folder, [], [], 0.0
         nearest: list[tuple[float, int]] = []
         for start in self.starts:
             piece = folder.piece(start)
             parts.append(Diagnostics(**piece["findings"]))
+            own.append(piece.get("task", {}))
             seconds += piece["seconds"]
             records = enumerate(map(parsed, piece["rows"]), start)
             ranked = [(rank(record), place) for place, record in records if record.image]
             nearest = heapq.nsmallest(ORIGINALS_SAVED, nearest + ranked)
         (folder.path / "images").mkdir(exist_ok=True)
         shown = {place for _, place in nearest if self.job.has_pictures}
-        folder.write_table("results.csv", map(as_text, self._rows(shown)))
-        folder.finish(self._summary(parts, seconds))
+        folder.write_table(
+            "results.csv", map(as_text, self._rows(shown, own[0].get("columns", ())))
+        )
+        folder.store_exhibits(exhibits.shown(e for part in own for e in part.get("exhibits", ())))
+        write_feature_table(folder, folder.manifest())
+        folder.finish(self._summary(parts, own, seconds))
 
-    def _rows(self, shown: set[int]) -> Iterator[Record]:
+    def _rows(self, shown: set[int], figures: Sequence[str]) -> Iterator[Record]:
         for start in self.starts:
-            for place, row in enumerate(map(parsed, self.folder.piece(start)["rows"]), start):
+            for place, cells in enumerate(self.folder.piece(start)["rows"], start):
+                row = parsed(cells, figures)
                 if place in shown:
                     image, png = self.job.data.read([place]).inputs[0], row.image.endswith("png")
                     image = image.to(working_dtype(image))

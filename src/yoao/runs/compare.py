@@ -10,29 +10,34 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from yoao.attacks.build import chunk_targets
+from yoao.attacks.build import all_targets, request_for, task_of
 from yoao.attacks.config import AttackConfig, find_method
 from yoao.attacks.method import Method
 from yoao.attacks.runner import Runner
 from yoao.core import intervals
 from yoao.core.errors import InputError
+from yoao.core.feed import Feed, checked_extras
 from yoao.core.figures import budget_text
+from yoao.core.goals import NOT_FOOLED
+from yoao.core.network import Network
+from yoao.core.oracle import Cost, Oracle
 from yoao.core.outcome import only
-from yoao.core.samples import working_dtype
+from yoao.core.samples import Samples, working_dtype
 from yoao.runs.chunks import ChunkRun, Done
 from yoao.runs.job import Job, title_of
 from yoao.runs.manifest import identify, manifest_of
+from yoao.runs.view import carried
 from yoao.store.finished import Run
 from yoao.store.images import save_image
 from yoao.store.results import as_text
-from yoao.tasks.classification.classifier import Classifier
-from yoao.tasks.classification.task import ClassGoal
 
 RECHECK_BATCH = 32  # small enough for any model that could be attacked
 MOST_BUDGETS = 64  # as for an evaluation
 ORIGINALS_KEPT = 6  # the first attacked inputs, to set beside each method's examples
+RESOLVED = "targets", "substitute", "levels", "features", "extras"  # by the job, for all cells
 AS_CELL = {True: 1, False: 0, None: ""}
 Row = dict[str, Any]
+Judges = dict[str, Feed]  # each with its network
 Verdicts = dict[str, list[bool | None]]  # each judge's, for each input
 
 
@@ -105,17 +110,17 @@ def run_comparison(job: Job, every: list[AttackConfig], transfer: Sequence[Any])
     for settings in every:
         name = re.sub(r"[^\w-]", "", settings.name)
         name += f"@{settings.eps:.6g}" if len(budgets) > 1 else ""
-        own = replace(
-            settings, targets=first.targets, substitute=first.substitute, levels=first.levels
-        )
+        shared = {key: getattr(first, key) for key in RESOLVED}
+        own = replace(settings if settings.task else settings.for_task(first.task), **shared)
         runner = job.placed(Runner(job.model, job.data, None, own))
         cells[name] = ChunkRun(job.part("attack", folder and folder.of_method(name)), runner)
     if len(cells) < len(every):
         raise InputError("Two budgets agree to six digits; leave one of them out.")
-    judges, manifests = judges_of(job, transfer), {}
+    judges, manifests = judges_of(job, first, transfer), {}
     # One input meets any fault before the folder is taken, and warms each method up. It cannot
     # stand for the rest if they have masks or targets of their own.
-    if job.config.files or (first.mask is None and isinstance(first.targets, int | None)):
+    alike = (targets := all_targets(first)) is None or len(targets) == 1
+    if alike and (job.config.files or first.mask is None):
         for cell in cells.values():
             cell.runner.try_one()
     if job.group.leads:
@@ -142,6 +147,7 @@ def run_comparison(job: Job, every: list[AttackConfig], transfer: Sequence[Any])
     summaries = [part.run.summary for part in done.values()]
     notes = dict.fromkeys(note for summary in summaries for note in summary["notes"])
     summary = {key: summaries[0][key] for key in ("count", "clean_accuracy")}
+    summary |= carried(summaries[0], "clean_metrics")
     summary |= {"methods": lines, "notes": list(notes)}
     if not folder:
         tables = {"results.csv": list(rows()), "compare.csv": lines}
@@ -167,7 +173,7 @@ def save_originals(job: Job, run: Run) -> dict[int, str]:
 
 
 def whole_manifest(
-    job: Job, manifests: dict[str, Any], judges: dict[str, Classifier], transfer: Sequence[Any],
+    job: Job, manifests: dict[str, Any], judges: Judges, transfer: Sequence[Any],
     budgets: list[float | None],
 ) -> dict[str, Any]:  # fmt: skip
     whole = next(iter(manifests.values())) | {
@@ -180,21 +186,25 @@ def whole_manifest(
     if job.folder:
         identity = whole["identity"] = dict(whole["identity"])
         for place, judge in enumerate(list(judges.values())[1:], 2):
-            identity["second model" if place == 2 else f"model {place}"] = identify(job, judge)
+            identity["second model" if place == 2 else f"model {place}"] = identify(
+                job, judge.network
+            )
         for name, manifest in manifests.items():
             if function := manifest["identity"].get("attack function"):
                 identity[f"attack function {name}"] = function
     return whole
 
 
-def judges_of(job: Job, transfer: Sequence[Any]) -> dict[str, Classifier]:
+def judges_of(job: Job, settings: AttackConfig, transfer: Sequence[Any]) -> Judges:
     """By their columns in results.csv: the attacked model, and those that transfer is tried on."""
-    first = Classifier(job.model, job.config.normalize, job.input_device or torch.device("cpu"))
+    task, device = task_of(settings), job.input_device or torch.device("cpu")
+    extras = checked_extras(settings.extras or {}, len(job.data))
+    first = Feed(task.network(job.model, job.config.normalize, device), None, extras)
     judges, image = {"saved": first}, job.data.read(slice(1)).inputs.nan_to_num(0)
     for place, model in enumerate(transfer, 1):
-        other = first.alongside(job.load(model))
-        ours, theirs = (logits_of(judge, image).shape[1] for judge in (first, other))
-        if ours != theirs:
+        other = Feed(first.network.alongside(job.load(model)), None, extras)
+        ours, theirs = (width_of(judge.network, image) for judge in (first, other))
+        if task.classifies and ours != theirs:
             raise InputError(
                 f"{title_of(model)} has {theirs} classes, not {ours}; both must have the same ones."
             )
@@ -202,14 +212,30 @@ def judges_of(job: Job, transfer: Sequence[Any]) -> dict[str, Classifier]:
     return judges
 
 
-def logits_of(judge: Classifier, images: Tensor, seed: int = 0) -> Tensor:
-    with judge.borrowed(seed):
-        return judge(images.to(judge.device)).cpu()
+def width_of(network: Network, images: Tensor) -> int:
+    with network.borrowed(seed=0):
+        return network(images.to(network.device)).shape[1]
 
 
-def rechecked(
-    job: Job, run: Run, settings: AttackConfig, judges: dict[str, Classifier]
-) -> Verdicts:
+def judged(
+    judge: Feed, settings: AttackConfig, samples: Samples, examples: Tensor, count: int
+) -> tuple[Tensor, Tensor]:
+    """Which examples fool the judge, and which of their inputs it gets right."""
+    network, task = judge.network, task_of(settings)
+    oracle = Oracle(network, examples.shape[1:], RECHECK_BATCH)
+    oracle.cost, rows = Cost.zero(len(samples), network.device), torch.arange(len(samples))
+    judge.load(samples.inputs, samples.start, None)
+    with network.borrowed(settings.seed):
+        request = task.prepared(oracle, request_for(samples, settings, count, network.device))
+        clean, final = (
+            oracle.draw(x.flatten(1).to(network.device), rows.to(network.device))
+            for x in (samples.inputs, examples)
+        )
+        goal = task.goal(clean, replace(request, network=network))
+        return goal.reached(final).cpu(), (goal.status(clean) == NOT_FOOLED).cpu()
+
+
+def rechecked(job: Job, run: Run, settings: AttackConfig, judges: Judges) -> Verdicts:
     """Whether each example, as an image file, fools each judge.
 
     That is None for an input that was not attacked, or that the judge gets wrong anyway.
@@ -218,24 +244,23 @@ def rechecked(
     (low, high), top = job.data.bounds, job.data.levels - 1
     for start in range(0, len(records), RECHECK_BATCH):
         rows = records[start : start + RECHECK_BATCH]
-        clean = job.data.read(places := slice(start, start + len(rows))).inputs.nan_to_num(0)
-        saved = (clean := clean.to(working_dtype(clean))).clone()
+        samples = job.data.read(slice(start, start + len(rows)))
+        saved = (clean := samples.inputs.nan_to_num(0).to(working_dtype(samples.inputs))).clone()
         for place, record in enumerate(rows):
-            if record.image and job.has_pictures:
+            if record.image and job.has_pictures and settings.own_bounds:
                 levels = ((run.images[record.image] - low) / (high - low) * top).round()
                 saved[place] = levels * (high - low) / top + low
             elif record.image:
                 saved[place] = run.images[record.image]
-        labels = torch.tensor([record.label or 0 for record in rows])
-        targets = chunk_targets(settings, places, len(records))
-        targets = None if targets is None else targets.cpu()
+        classes = torch.tensor([record.label or 0 for record in rows])
+        samples = Samples(clean, classes if task_of(settings).classifies else samples.labels, start)
         for name, judge in judges.items():
             # The floor on confidence is a demand on the attacked model alone.
-            goal = ClassGoal(labels, targets, settings.confidence if name == "saved" else None)
-            fooled = goal.reached(logits_of(judge, saved, settings.seed))
-            counts = torch.tensor([record.attacked for record in rows])
-            if name != "saved":
-                counts &= ~ClassGoal(labels).reached(logits_of(judge, clean, settings.seed))
+            asked = settings if name == "saved" else replace(settings, confidence=None)
+            fooled, right = judged(judge, asked, samples, saved, len(records))
+            counts = torch.tensor([record.attacked for record in rows]) & (
+                right | (name == "saved")
+            )
             verdicts[name] += only(fooled.tolist(), counts.tolist())
     return verdicts
 
@@ -255,5 +280,6 @@ def line_of(run: Run, verdicts: Verdicts) -> Row:
     line = {key: run.settings[key] for key in ("method", "norm", "eps")}
     for key, interval in estimates.items():
         line |= zip((key, f"{key}_low", f"{key}_high"), interval, strict=True)
+    line |= {f"attacked_{name}": value for name, value in summary.get("metrics", {}).items()}
     costs = "mean_steps", "mean_forwards", "mean_backwards", "seconds_per_image"
     return line | {key: summary[key] for key in costs}

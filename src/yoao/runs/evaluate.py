@@ -39,7 +39,7 @@ def run_evaluation(job: Job, given: EvaluationConfig) -> Done:
 
     def figures(diagnostics: Diagnostics, summary: dict[str, Any]) -> dict[str, Any]:
         return {
-            **judge(run.records(), diagnostics, plan),
+            **judge(run.records(), diagnostics, plan, summary),
             "notes": diagnostics.notes + diagnostics.of_inputs(),
             "findings": asdict(diagnostics),
             "thresholds": thresholds,
@@ -56,7 +56,9 @@ def run_evaluation(job: Job, given: EvaluationConfig) -> Done:
         judged = summary["thresholds"], tuple(summary.get("accepted", ()))
         if judged != (thresholds, plan.accept) or ("accepted" not in summary and plan.fail_under):
             folder.finish(summary | figures(Diagnostics(**summary["findings"]), summary))
-    return replace(done, nearest=nearest if plan.budgets and not plan.settings.survive else None)
+    # That search knows only the classes of the inputs that it takes again.
+    searchable = runner.task.classifies and not (plan.settings.extras or plan.settings.survive)
+    return replace(done, nearest=nearest if plan.budgets and searchable else None)
 
 
 def why_not_passed(summary: dict[str, Any]) -> str:

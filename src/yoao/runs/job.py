@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,26 +17,32 @@ from yoao.attacks.config import AttackConfig
 from yoao.attacks.runner import Runner
 from yoao.core.ensemble import models_in
 from yoao.core.errors import InputError
+from yoao.core.features import Features
 from yoao.core.network import Model, Normalize
+from yoao.core.samples import ReadTruth
 from yoao.core.seeds import own_random_numbers
+from yoao.core.task import Task
+from yoao.data.arrays import read_npy
 from yoao.data.classes import is_index, look_up
 from yoao.data.coco import Annotations
 from yoao.data.encoded import Request
-from yoao.data.given import all_on_grid, as_image_set, refuse_shuffling
-from yoao.data.imageset import ImageSet
+from yoao.data.given import all_on_grid, as_image_set, from_frame, refuse_shuffling
+from yoao.data.imageset import ImageSet, class_names_of
 from yoao.data.indexed import Indexed
-from yoao.data.load import load
+from yoao.data.load import load_for
 from yoao.data.numbering import in_models_order
 from yoao.data.scenes import scenes_of
 from yoao.data.tables import Columns
 from yoao.models.detectors import adapted, is_detector
 from yoao.models.load import load_model, on_device, renew
+from yoao.models.purpose import PROMPT
 from yoao.models.transformers_hub import has_settings_files
 from yoao.report.pages import write_report
 from yoao.runs.devices import Device, usable_device, visiting
 from yoao.runs.distributed import Group, joined
 from yoao.runs.reading import files_opened, keep_apart, taken
 from yoao.store.run_folder import RunFolder
+from yoao.tasks.choice import shown_task
 
 R = TypeVar("R", bound=Runner)
 
@@ -55,6 +62,8 @@ class Files:
     method: str | None = None  # which decides how large a photo fits in memory
     columns: Columns = field(default_factory=Columns)
     mask: Path | None = None
+    class_names: Sequence[str] | None = None  # of a zero-shot classifier
+    prompt: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +76,7 @@ class JobConfig:
     seed: int = 0
     bounds: tuple[float, float] | None = (0, 1)
     normalize: Normalize | None = None
+    task: Task | None = None  # By default, what the model or the labels show.
     detects: bool = False
     rereads: bool = False  # whether the data is read more than once, even without a folder
     files: Files | None = None
@@ -106,6 +116,7 @@ class Job:
 
     data: Any
     annotations: Annotations | None = None
+    _columns: Sequence[str] = ()  # of a DataFrame
     _ids: Sequence[str] = ()  # of inputs that were picked from others
 
     def __init__(
@@ -116,6 +127,7 @@ class Job:
         self.model_title, files = title_of(model), config.files
         self._outermost = folder, config.command  # also for a `part` of this job
         self.device = usable_device(config.device) if files or config.device is not None else None
+        self.task = config.task
         self.model = self.load(model, files.weights if files else None)
         if files and self.device and (files.from_scratch or files.classes):
             renewed = renew(self.model, model, files.classes, files.from_scratch, config.seed)
@@ -130,10 +142,16 @@ class Job:
         self.input_device = data.device if isinstance(data, Tensor) else None
         if config.device is not None:
             self.input_device = self.device
+        if not (self.task or config.detects or config.command == "universal"):
+            self.task = shown_task(self.model, data, labels)
         learning = config.command in ("train", "universal")
         self._read(data, labels, files.limit if files else None, learning)
-        names = getattr(self.model, "class_names", None)
-        self.names = list(map(str, names or getattr(self.data, "class_names", None) or ()))
+        self.names = class_names_of(self.model, self.data)
+
+    @property
+    def truth(self) -> ReadTruth | None:
+        """What reads the labels, if they are no classes."""
+        return self.task.read_truth if self.task and not self.task.classifies else None
 
     def _read(self, data: Any, labels: Any, limit: int | None, learning: bool = False) -> None:
         config, files = self.config, self.config.files
@@ -146,14 +164,17 @@ class Job:
         bounds = config.bounds or (0, 1)
         if files and is_path:
             request = Request(self.model, files.size, limit, files.full_size, method=files.method)
-            data, labels = load(data, labels, files.columns, request), None
+            data, labels = load_for(self.task, Path(data), labels, files.columns, request), None
             data = data.mapped(lambda part: replace(part, bounds=bounds))
+        if hasattr(data, "columns") and hasattr(data, "to_numpy"):
+            data, self._columns = from_frame(data)
         if (self.folder or config.rereads) and not (isinstance(data, ImageSet) and labels is None):
             if self.folder and not learning:
                 refuse_shuffling(data)
             scratch = self.folder.home if self.folder else None
-            data, labels = as_image_set(data, labels, bounds, scratch, learning), None
-        self.data, self.labels = in_models_order(data, self.model, config.normalize), labels
+            data, labels = as_image_set(data, labels, bounds, scratch, learning, self.truth), None
+        self.labels = labels
+        self.data = data if self.truth else in_models_order(data, self.model, config.normalize)
 
     def on(self, data: Any, labels: Any = None) -> Self:
         """The same model on other data, which is read in the same way."""
@@ -196,7 +217,7 @@ class Job:
 
     @cached_property
     def indexed(self) -> Indexed:
-        return Indexed.of(self.data, self.labels)
+        return Indexed.of(self.data, self.labels, self.truth)
 
     @cached_property
     def data_digest(self) -> str:
@@ -220,7 +241,8 @@ class Job:
         if not (self.config.files and self.device):
             return self._cleanup.enter_context(visiting(model, self.device))
         with files_opened() as opened:
-            model = load_model(model, weights)
+            names, prompt = self.config.files.class_names, self.config.files.prompt or PROMPT
+            model = load_model(model, weights, task=self.task, classes=names, prompt=prompt)
         self.reads(map(Path, opened))
         return on_device(model, self.device)
 
@@ -244,6 +266,7 @@ class Job:
 
     def resolved(self, settings: AttackConfig) -> AttackConfig:
         """With what only the model and the data can settle: a class's name, and the grid."""
+        settings = self._with_features(settings if settings.task else settings.for_task(self.task))
         substitute = [self.load(model) for model in models_in(settings.substitute)] or None
         levels, data = settings.levels, self.data
         # The command's examples are files by default, so they lie on the grid of the data's own.
@@ -251,8 +274,40 @@ class Job:
             same_range = tuple(settings.bounds) == tuple(data.bounds)
             if self.config.files or (same_range and all_on_grid(data)):
                 levels = data.levels
-        targets = self.class_index(settings.targets)
+        targets = (self._targets if self.truth else self.class_index)(settings.targets)
         return replace(settings, targets=targets, substitute=substitute, levels=levels)
+
+    def _with_features(self, settings: AttackConfig) -> AttackConfig:
+        """What a table tells of its features, where the caller has not said otherwise."""
+        data, stated = self.data, settings.features or Features()
+        if self._columns:
+            return replace(settings, features=replace(stated, names=self._columns))
+        if not isinstance(data, ImageSet) or not data.features:
+            return settings
+        own, usual = data.features, settings.bounds is not None and tuple(settings.bounds) == (0, 1)
+        features = replace(
+            stated, names=own.names, ranges=stated.ranges or (own.ranges if usual else None),
+            whole=own.whole if stated.whole is None else stated.whole,
+        )  # fmt: skip
+        extras = {**data.extras, **(settings.extras or {})}
+        return replace(settings, features=features, levels=None, extras=extras)
+
+    def _targets(self, targets: Any) -> Any:
+        """Of a task other than classification, which may be given as text."""
+        if not isinstance(targets, str):
+            return targets
+        assert self.task
+        if (own := self.task.read_targets(targets, self.data, self.model)) is not None:
+            return own
+        if targets.endswith(".npy"):
+            self.reads([path := Path(targets).expanduser()])
+            return np.array(read_npy(path))
+        try:
+            return [[float(part) for part in targets.split(",")]]
+        except ValueError:
+            raise InputError(
+                f"The targets cannot be read from {targets!r}; give numbers, or a .npy file."
+            ) from None
 
     def class_index(self, target: Any) -> Any:
         """Of a class that is given as text."""

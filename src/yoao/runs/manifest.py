@@ -14,23 +14,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from yoao.attacks.build import all_targets
 from yoao.attacks.config import AttackConfig
 from yoao.attacks.custom import run_custom
 from yoao.attacks.runner import Runner
 from yoao.core.network import Network
 from yoao.core.objects import Objects
-from yoao.core.samples import as_classes, as_tensor
+from yoao.core.rows import where
+from yoao.core.samples import as_tensor
 from yoao.data.imageset import ImageSet
 from yoao.runs.job import Files, Job
 from yoao.runs.queried import queried_identity
 from yoao.runs.survival import identity_of
 from yoao.store.answers import row_of_detections
-from yoao.store.identity import layers_digest, model_identity, tensor_digest
+from yoao.store.identity import layers_digest, model_identity, task_digest, tensor_digest
 from yoao.store.source import source_of
 from yoao.tasks.detection.detector import Detector
 
 AS_GIVEN = "eps", "options", "confidence", "bounds", "normalize", "precision", "batch_size", "seed"
 LONGEST_LIST = 64  # of numbers in a setting, such as a mean for each channel
+NAMED = 12  # of the whole or the fixed features, in words
 Identity = Callable[[], dict[str, Any]]
 
 
@@ -51,6 +54,7 @@ def manifest(
         "normalization": "mean {}, deviation {}".format(*statistics)
         if statistics
         else "none declared: the model is given plain pixels",
+        **({"zero-shot": [files.class_names, files.prompt]} if files.class_names else {}),
         "settings": plain(settings),
         **environment(classifier.device, files.arguments),
     }
@@ -71,15 +75,29 @@ def manifest_of(
 ) -> dict[str, Any]:
     settings, files = runner.settings, job.config.files
     mask = files.mask if files else None if settings.mask is None else "from Python"
-    targets = [] if settings.targets is None else as_classes(settings.targets, "targets").tolist()
+    task, targets = runner.task, all_targets(settings)
+    each, own_task = (
+        targets is not None and len(targets) > 1,
+        not (task.classifies or job.config.detects),
+    )
     described = {
         "method": settings.name,
         "norm": settings.norm.name,
         "mask": mask and str(mask),
-        "targets": "one for each input" if targets[1:] else next(iter(targets), None),
+        "targets": "one for each input" if each else None if targets is None else targets[0],
         "levels": settings.levels,
         **{name: getattr(settings, name) for name in AS_GIVEN},
+        "bounds": settings.own_bounds,
     }
+    words: dict[str, Any] = {}
+    if own_task:
+        described["task"] = {"name": task.title, **task.settings()}
+        words["goal"] = task.describe(targets is not None)
+    if settings.features:
+        shape = runner.oracle.shape if runner.oracle else job.data.shape
+        described["features"], words = of_features(settings, shape, words)
+    if settings.extras:
+        described["extras"] = list(settings.extras)
     if runner.outsider.cap:
         described["queries"] = runner.outsider.cap
     if settings.survive:
@@ -91,8 +109,12 @@ def manifest_of(
         own: dict[str, Any] = {}
         if settings.mask is not None:
             own["mask"] = tensor_digest(as_tensor(settings.mask, "mask's entries"))
-        if targets[1:]:
-            own["list of targets"] = tensor_digest(torch.tensor(targets))
+        if targets is not None and (each or own_task):
+            own["list of targets"] = tensor_digest(targets)
+        if own_task:
+            own["task"] = task_digest(task)
+        for name, values in runner.feed.extras.items():
+            own[f"extra {name}"] = content_digest(values)
         if runner.substitute:
             own["substitute"] = identify(job, runner.substitute)
         if getattr(settings.method.run, "func", None) is run_custom:
@@ -100,7 +122,37 @@ def manifest_of(
         return own | identity_of(settings.survive) | identity()
 
     queried = partial(queried_identity, job, runner)
-    return manifest(job, runner.network, described | more_settings, parts, queried)
+    return manifest(job, runner.network, described | more_settings, parts, queried) | words
+
+
+def of_features(
+    settings: AttackConfig, shape: Sequence[int], words: dict[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """What binds the run, and the `words` with those that tell of it."""
+    features = settings.features
+    assert features
+    ends, bounds = features.ends(shape), settings.bounds
+    chosen = {kind: features.chosen(kind, shape) for kind in ("whole", "fixed")}
+    chosen["fixed"] |= ends[0] == ends[1] if ends else False
+    said = ["in shares of each feature's range" if ends else f"range {bounds and list(bounds)}"]
+    binding: dict[str, Any] = {"ranges": ends and [briefly(end) for end in ends]}
+    for kind, mask in chosen.items():
+        binding[kind] = briefly(places := where(mask))
+        names = ", ".join(map(features.name, places[:NAMED].tolist()))
+        more = f" and {len(places) - NAMED} more" * (len(places) > NAMED)
+        said += [f"{kind}: {names}{more}"] * bool(names)
+    own = {"features": "; ".join(said), "ranged": bool(ends), "feature_names": list(features.names)}
+    return binding, words | own
+
+
+def briefly(values: Tensor) -> Any:
+    return values.tolist() if len(values) <= LONGEST_LIST else tensor_digest(values)[:16]
+
+
+def content_digest(values: Tensor | list[Any]) -> str:
+    if isinstance(values, Tensor):
+        return tensor_digest(values)
+    return hashlib.sha256(ascii(values).encode()).hexdigest()
 
 
 def input_format(inputs: Tensor) -> dict[str, Any]:

@@ -42,6 +42,15 @@ class PerInput(View):
         """The share of the attacked inputs that are fooled. None if none was attacked."""
         return self._run.summary["success_rate"]
 
+    @property
+    def figures(self) -> dict[str, Tensor]:
+        """The task's own columns, before and after, with an entry for each input."""
+        rows = [record.figures for record in self._run.records]
+        return {
+            name: torch.tensor([math.nan if row[name] is None else row[name] for row in rows])
+            for name in (rows[0] if rows else ())
+        }
+
     def __len__(self) -> int:
         return len(self.status)
 
@@ -159,6 +168,12 @@ class Evaluation(View):
         """The share of the attacked inputs that are broken, at the largest budget."""
         return self.result.success_rate
 
+    @property
+    def metrics_by_budget(self) -> dict[float, dict[str, float | None]]:
+        """As `metrics`, which are those of the largest budget."""
+        lines = self._run.summary["budgets"]
+        return {line["eps"]: line["metrics"] for line in lines if "metrics" in line}
+
     def __getitem__(self, index: Any) -> Result:
         """The examples of some inputs, as `result[index]`."""
         return self.result[index]
@@ -179,6 +194,8 @@ class Evaluation(View):
         for eps, accuracy in self.budgets.items():
             if math.isclose(distance, eps, rel_tol=1e-6):
                 return accuracy
+        if "accuracy_metric" in self._run.summary:
+            raise InputError(f"Nothing was searched at {budget_text(distance)}; add it to eps.")
         return int((self._distances(distance) > distance * DISTANCE_SLACK).sum()) / len(self.result)
 
     def _distances(self, reach: float) -> Tensor:
@@ -369,7 +386,7 @@ def judged_again(run: Run) -> Run:
         settings["norm"], settings["budgets"], settings["effort"], *summary["thresholds"],
         bounds=settings["bounds"],
     )  # fmt: skip
-    figures = judge(run.records, Diagnostics(**summary["findings"]), plan)
+    figures = judge(run.records, Diagnostics(**summary["findings"]), plan, summary)
     return replace(run, summary=summary | figures)
 
 

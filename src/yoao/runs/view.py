@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 PRECISIONS = "map_clean", "map_attacked", "map50_clean", "map50_attacked"
+CLASS_COLUMNS = "label", "label_name", "clean_class", "predicted", "clean_confidence", "confidence"
 DTYPES = {int: "Int64", float: "float64", bool: "boolean"}  # which all can be missing
 
 
@@ -26,16 +27,31 @@ DTYPES = {int: "Int64", float: "float64", bool: "boolean"}  # which all can be m
 class View:
     _run: Run = field(kw_only=True, repr=False, compare=False)
 
+    @property
+    def metrics(self) -> dict[str, float | None]:
+        """The task's own figures of the whole run, under attack. A classifier has none."""
+        return dict(self._run.summary.get("metrics", {}))
+
+    @property
+    def clean_metrics(self) -> dict[str, float | None]:
+        """As `metrics`, at the inputs themselves."""
+        return dict(self._run.summary.get("clean_metrics", {}))
+
     def to_pandas(self) -> Any:
         """A DataFrame with a row per input, and the columns of results.csv. It needs pandas."""
         records = list(self._run.records)
         columns = columns_of(type(records[0])) if records else columns_of(Record)
         # Only a folder has files to name.
-        hidden = () if isinstance(self._run.images, StoredFiles) else ("image", "original")
-        table = data_frame(
-            {n: [getattr(r, n) for r in records] for n in columns if n not in hidden}
+        hidden: tuple[str, ...] = (
+            () if isinstance(self._run.images, StoredFiles) else ("image", "original")
         )
-        return table.astype({n: DTYPES[kind] for n, (kind, _) in columns.items() if kind in DTYPES})
+        if "task" in self._run.manifest.get("settings", {}):
+            hidden += CLASS_COLUMNS
+        shown = {n: kind for n, (kind, _) in columns.items() if n not in hidden}
+        cells = {n: [getattr(r, n) for r in records] for n in shown}
+        for name in records[0].figures if records else ():
+            cells[name], shown[name] = [r.figures[name] for r in records], float
+        return data_frame(cells).astype({n: DTYPES[k] for n, k in shown.items() if k in DTYPES})
 
     def plot(self) -> "Figure":
         """A matplotlib figure. A notebook shows it, and `.savefig("figure.png")` keeps it."""
@@ -83,7 +99,9 @@ def part_of(run: Run, places: Sequence[int]) -> Run:
     assert isinstance(run.records, Sequence)
     whole, records = run.summary, [run.records[place] for place in places]
     labelled, seconds = whole["clean_accuracy"] is not None, whole["seconds_per_image"]
-    summary = summarize(records, labelled, seconds * len(records)) | {"notes": whole["notes"]}
+    summary = summarize(records, labelled, seconds * len(records)) | carried(
+        whole, "notes", "columns"
+    )
     # It must not pass for the whole run, to be resumed or to be compared with another.
     identity = run.manifest.get("identity", {})
     choice = hashlib.sha256(repr([identity.get("choice"), *places]).encode()).hexdigest()
@@ -94,7 +112,12 @@ def part_of(run: Run, places: Sequence[int]) -> Run:
         summary |= dict.fromkeys(PRECISIONS)
         summary |= {name: sum(getattr(r, name) or 0 for r in records) for name in OBJECT_COUNTS}
         summary["no_objects"] = sum(record.status == "no_objects" for record in records)
-    return Run(manifest, summary, records, run.images, BoxesOf(run.boxes, {r.id for r in records}))
+    boxes = BoxesOf(run.boxes, {record.id for record in records})
+    return Run(manifest, summary, records, run.images, boxes, exhibits=run.exhibits)
+
+
+def carried(summary: Mapping[str, Any], *names: str) -> dict[str, Any]:
+    return {name: summary[name] for name in names if name in summary}
 
 
 @dataclass(frozen=True)
@@ -115,6 +138,5 @@ def as_attack(run: Run) -> Run:
     summary = summarize(
         run.records, run.summary["clean_accuracy"] is not None, run.summary["seconds"]
     )
-    return replace(
-        run, manifest=manifest, summary=summary | {"notes": run.summary["notes"]}, folder=None
-    )
+    summary |= carried(run.summary, "notes", "columns", "metrics", "clean_metrics")
+    return replace(run, manifest=manifest, summary=summary, folder=None)

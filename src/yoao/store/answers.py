@@ -17,6 +17,7 @@ from yoao.data.imageset import ImageSet
 Answer = Callable[[Tensor], Tensor]  # from a batch, a row of numbers for each input
 # The sample is as large as a few full-size images, so that identifying a model stays cheap.
 ENTRIES_ASKED, FEWEST_INPUTS, MOST_INPUTS = 2**19, 2, 16
+LONGEST_ANSWER, ENTRIES_KEPT = 2**15, 2**11  # Of a longer one, such as a map, a sample is kept.
 DRAWS = 16  # of a model that does not answer alike twice
 # Two sets of draws of one model differ by more in fewer than one entry in ten million.
 STANDARD_ERRORS = 7
@@ -36,7 +37,9 @@ def sample_of(data: ImageSet) -> list[Tensor]:
 
 def scores_of(classifier: Network, x: Tensor) -> Tensor:
     """The model's own output. Probabilities near 0 and 1 differ only in their logarithms."""
-    scores = classifier.answer(x)
+    scores = classifier.answer(x).flatten(1)
+    if scores.shape[1] > LONGEST_ANSWER:
+        scores = scores[:, :: scores.shape[1] // ENTRIES_KEPT | 1]
     return scores.clamp(min=1e-30).log() if are_probabilities(scores) else scores
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import heapq
 import io
+import math
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -21,7 +22,15 @@ from yoao.core.result import Result
 from yoao.data.depth import DEEP, SHALLOW
 from yoao.data.outputs import MANIFEST, PERTURBATION, PIECES, SUMMARY, outputs_in
 from yoao.store.files import write_whole
-from yoao.store.results import ImageWriter, as_text, columns_of, is_picture, parsed, parsed_as
+from yoao.store.results import (
+    ImageWriter,
+    as_text,
+    columns_of,
+    is_picture,
+    parsed,
+    parsed_as,
+    write_feature_table,
+)
 from yoao.store.run_folder import RunFolder
 
 ORIGINALS_SAVED = 12  # for the report's pictures
@@ -48,6 +57,7 @@ class Run:
     perturbation: Tensor | None = None
     result: Result | None = None  # the exact values, if they are in memory
     found: "Run | None" = None  # of `result`, where other examples are the ones to save
+    exhibits: Mapping[str, Any] = field(default_factory=dict)  # by id, for the report
     folder: RunFolder | None = None  # if it holds just this run
 
     @property
@@ -58,19 +68,21 @@ class Run:
     def read(cls, folder: RunFolder) -> "Run":
         """Tables and images are read only when they are needed."""
         folder = RunFolder(folder.path.absolute())
-        manifest = folder.manifest()
+        manifest, summary = folder.manifest(), folder.summary()
+        record = partial(parsed, figures=summary.get("columns", ()))
         command, stored = manifest["command"], StoredFiles(folder)
         parts = [f"methods/{name}" for name in manifest.get("methods", ()) if command == "compare"]
         parts += ["evaluation"] * (command == "train")
         of_inputs = command not in ("compare", "train", "reproduce")
         boxes = StoredTable(stored, "detections.csv", partial(parsed_as, Box))
         return cls(
-            manifest, folder.summary(),
-            records=StoredTable(stored, "results.csv", parsed) if of_inputs else (),
+            manifest, summary,
+            records=StoredTable(stored, "results.csv", record) if of_inputs else (),
             images=stored,
             boxes=boxes if command == "detect" else (),
             parts={name: cls.read(folder.part(name)) for name in parts},
             perturbation=stored[PERTURBATION] if command == "universal" else None,
+            exhibits=folder.exhibits(),
             folder=folder,
         )  # fmt: skip
 
@@ -99,6 +111,9 @@ class Run:
         if records := list(self.records):
             (folder.path / "images").mkdir(exist_ok=True)
             folder.write_table("results.csv", map(as_text, self._with_files(records, folder)))
+            shown = (record.id for record in self.shown(ORIGINALS_SAVED))
+            folder.store_exhibits({n: self.exhibits[n] for n in shown if n in self.exhibits})
+            write_feature_table(folder, self.manifest)
         if self.manifest["command"] == "detect":
             folder.write_table("detections.csv", map(as_text, self.boxes), columns_of(Box))
         for name, rows in self.tables.items():
@@ -139,7 +154,7 @@ class Run:
 
 def rank(record: Record) -> float:
     """An evaluation shows its nearest examples, and an attack its first ones."""
-    return getattr(record, "closest", 0)
+    return math.inf if record.status == "already_wrong" else getattr(record, "closest", 0)
 
 
 class StoredFiles:
@@ -239,7 +254,9 @@ class Collector:
         self.details.append(outcome.details)
         self._results.append(result)
 
-    def finish(self, manifest: Mapping[str, Any], summary: Mapping[str, Any]) -> Run:
+    def finish(
+        self, manifest: Mapping[str, Any], summary: Mapping[str, Any], exhibits: Mapping[str, Any]
+    ) -> Run:
         originals, boxes = {}, []
         for _, place, original in self._originals:
             self.records[-place].original = name = f"originals/{-place}"
@@ -255,7 +272,9 @@ class Collector:
         known = {"identity": {"data": SUMS + self._sums.hexdigest()}, **manifest}
         known["settings"] = known["settings"] | {"levels": result.levels}
         images = HeldImages(result.adversarial, self._places, originals)
-        run = Run(known, dict(summary), self.records, images, boxes, result=result)
+        run = Run(
+            known, dict(summary), self.records, images, boxes, result=result, exhibits=exhibits
+        )
         if not self._found:
             return run
         others = originals | self._saved

@@ -148,7 +148,7 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]
     coupled = now.get("model", {}).get("answers", {}).get("coupled")
     free = () if coupled else ("batch_size",)
     yield from changed_settings(old["settings"], new["settings"], free)
-    keys = "limit", "preprocessing", "methods"
+    keys = "limit", "preprocessing", "methods", "zero-shot"
     yield from changed_values(*({key: run.get(key) for key in keys} for run in (old, new)))
     for name, settings in list(new.get("method_settings", {}).items())[1:]:
         yield from changed_settings(old["method_settings"].get(name, settings), settings, free)

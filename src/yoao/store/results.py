@@ -62,6 +62,21 @@ def read_records(folder: RunFolder) -> Iterator[Any]:
     return map(parsed, folder.rows())
 
 
+def write_feature_table(folder: RunFolder, manifest: Mapping[str, Any]) -> None:
+    """Examples that are rows of features, in one table beside their files."""
+    if len(shape := manifest.get("shape") or []) != 1:
+        return
+    names = manifest.get("feature_names") or [f"feature {entry}" for entry in range(shape[0])]
+
+    def rows() -> Iterator[dict[Any, str]]:
+        for row in (row for row in folder.rows() if row["image"]):
+            values = folder.load_image(row["image"], (0, 1)).numpy()
+            cells = (str(value).removesuffix(".0") for value in values)
+            yield {"id": row["id"]} | dict(enumerate(cells))
+
+    folder.write_table("images/examples.csv", rows(), ["id", *names])
+
+
 def is_picture(shape: Sequence[int]) -> bool:
     return len(shape) == 3 and shape[0] in (1, 3)
 

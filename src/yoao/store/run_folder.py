@@ -21,7 +21,7 @@ from yoao.store.identity import differences
 from yoao.store.images import load_image
 
 FORMAT_VERSION = 1
-REPLACEMENT = ".replacement"
+REPLACEMENT, EXHIBITS = ".replacement", "originals/exhibits.json"
 # What reading an edited file can raise.
 DAMAGE = (
     ArithmeticError,
@@ -35,6 +35,10 @@ DAMAGE = (
 TEXT_COLUMNS = "id", "clean_name", "predicted_name", "label_name", "model"
 # A spreadsheet runs a cell that starts with one of these. The quote is there to be reversible.
 FORMULA_STARTS = "=", "+", "-", "@", "\t", "\r", "'"
+
+
+def as_text_cell(text: str) -> str:
+    return f"'{text}" if text.startswith(FORMULA_STARTS) else text
 
 
 class RunFolder:
@@ -236,12 +240,10 @@ class RunFolder:
         with replacing(self.path / name, "w", **text) as file:
             writer = csv.writer(file)
             first = list(islice(rows := iter(rows), 1))
-            writer.writerow(header or first[0])
+            writer.writerow(map(as_text_cell, header or first[0]))
             for row in chain(first, rows):
                 writer.writerow(
-                    f"'{cell}"
-                    if column in TEXT_COLUMNS and cell.startswith(FORMULA_STARTS)
-                    else cell
+                    as_text_cell(cell) if column in TEXT_COLUMNS else cell
                     for column, cell in row.items()
                 )
 
@@ -249,6 +251,14 @@ class RunFolder:
         with (self.path / name).open(newline="", encoding="utf-8") as file:
             for row in csv.DictReader(file):
                 yield row | {c: row[c].removeprefix("'") for c in TEXT_COLUMNS if c in row}
+
+    def exhibits(self) -> dict[str, Any]:
+        """By id, what the report shows of some inputs beyond their images."""
+        return self._read_json(EXHIBITS)["inputs"] if (self.path / EXHIBITS).exists() else {}
+
+    def store_exhibits(self, exhibits: Mapping[str, Any]) -> None:
+        if exhibits:
+            self._write_json(EXHIBITS, {"inputs": exhibits}, indent=None)
 
     def load_image(self, name: str, bounds: tuple[float, float]) -> Tensor:
         return load_image(self.path, name, bounds)

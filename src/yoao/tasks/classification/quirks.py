@@ -10,6 +10,8 @@ from yoao.tasks.classification.classifier import Classifier
 from yoao.tasks.classification.heads import Taps, Unsquash, find_head
 
 FEWEST_FEATURES = 32  # Under that, a row of unit length is more likely a cosine classifier's.
+FEWEST_RECTIFIED = 256  # So many logits always have a negative one among them.
+FEWEST_VALUES, LARGEST_LOGIT = 4, 25
 HEAD_NOTE = (
     "The model ends in a step that keeps the order of its scores, so the search read the scores "
     "before it. Every verdict is from the model's own output."
@@ -48,12 +50,33 @@ def refuse_other_tasks(scores: Tensor, taps: Taps) -> None:
     if any(p.shape == scores.shape and p.allclose(scores, equal_nan=True) for p in sigmoids):
         raise InputError(
             "Each of the model's outputs is a probability of its own, as in a multi-label model, "
-            "and yoao attacks one class for each input; if it is a classifier all the same, give "
-            "labels, or take its sigmoid off."
+            "so say what it is: task=Multilabel() (--task multilabel), or if it is a classifier "
+            "all the same, give labels or task=Classification()."
         )
     unit_length = ((scores.norm(dim=1) - 1).abs() < 1e-2).all() and scores.min() < 0
     if scores.shape[1] >= FEWEST_FEATURES and unit_length:
         raise InputError(
-            "The model returns rows of unit length, as an embedding model does, and yoao attacks "
-            "one class for each input; if they are class scores all the same, give labels."
+            "The model returns rows of unit length, as an embedding model does, so say what it is: "
+            "task=Embedding() (--task embedding), or if they are class scores all the same, give "
+            "labels or task=Classification()."
+        )
+    rectified = scores.min() >= 0 and (scores != scores.round()).any()
+    if scores.shape[1] >= FEWEST_RECTIFIED and rectified:
+        raise InputError(
+            f"None of the model's {scores.shape[1]} outputs is negative, as with features after a "
+            "ReLU, so say what it is: task=Embedding() (--task embedding), or if they are class "
+            "scores all the same, give labels or task=Classification()."
+        )
+
+
+def refuse_values(scores: Tensor) -> None:
+    """For one score for each input, without labels. A logit would come near 0, or pass it."""
+    scores = scores[scores.isfinite()]
+    if len(scores) < FEWEST_VALUES or not (scores.min() > 2 or scores.max() < -2):
+        return
+    if scores.abs().median() > min(LARGEST_LOGIT, 4 * float(scores.std())):
+        raise InputError(
+            f"The model's one output runs from {scores.min():.4g} to {scores.max():.4g}, like a "
+            "value rather than a logit, so say what it is: task=Regression(tolerance) (--task "
+            "regression), or give labels or task=Classification()."
         )

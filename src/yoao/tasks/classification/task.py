@@ -21,7 +21,7 @@ from yoao.core.task import Request, Task
 from yoao.tasks.classification.classifier import Classifier
 from yoao.tasks.classification.labels import of_labels
 from yoao.tasks.classification.normalization import better_normalization
-from yoao.tasks.classification.quirks import allow_for_quirks
+from yoao.tasks.classification.quirks import allow_for_quirks, refuse_values
 
 USUAL_ACCURACY = 0.7  # Under it, other normalisations are worth their passes in any job.
 SURE_LOG_ODDS = -35  # Beyond this, the gradient of the cross-entropy rounds to 0.
@@ -100,6 +100,9 @@ class Classification(Task):
     classifies = True
     assumed: bool = False  # It was not named, so a model that looks otherwise is refused.
 
+    def describe(self, targeted: bool) -> str:
+        return "the target class" if targeted else "any other class"
+
     def checked(self, values: Tensor, role: str) -> Tensor:
         return as_classes(values, role)
 
@@ -117,13 +120,21 @@ class Classification(Task):
     def examine(self, oracle: Oracle, x: Tensor, request: Request, thorough: bool) -> None:
         # A floor on confidence is a demand on the model's own output.
         known = request.labels is not None or not self.assumed
-        allow_for_quirks(oracle, x, known, not request.confidence, thorough)
+        try:
+            allow_for_quirks(oracle, x, known, not request.confidence, thorough)
+        except InputError as error:
+            if self.assumed and str(error).startswith("The model returned ["):
+                error.args = (f"{str(error)[:-1]}; if it is no classifier, name its `task`.",)
+            raise
 
     def complete(self, outcome: Outcome, chunk: Problem, final: Tensor, thorough: bool) -> Outcome:
         samples, result, found = outcome.samples, outcome.result, outcome.diagnostics
         classifier, offset = chunk.oracle.network, result.clean_class - result.label
         assert isinstance(classifier, Classifier)
         classifier.check_single_score(chunk.clean)
+        unknown = self.assumed and samples.labels is None and not classifier.gives_probabilities
+        if unknown and classifier.single_score and not samples.start:
+            refuse_values(chunk.clean[:, 1])
         for key, by in ("right", 0), ("right with -1", -1), ("right with 1", 1):
             found.add(key, int(((result.clean_class >= 0) & (offset == by)).sum()))
         found.add("is target", at_target := found["right"] - len(chunk.attackable()))

@@ -1,0 +1,125 @@
+"""For a graded task: the point within a budget that does each input the most harm."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from yoao.attacks import METHODS
+from yoao.attacks.ascent import Step, ascend
+from yoao.attacks.margin_pgd import STEP_SIZES, descent, full_step, noise
+from yoao.attacks.queries import search_randomly
+from yoao.core.best import Best
+from yoao.core.diagnostics import Diagnostics
+from yoao.core.goals import Output
+from yoao.core.norms import dot
+from yoao.core.oracle import Passes
+from yoao.core.problem import Problem
+from yoao.core.task import Task
+from yoao.evaluation.black_box import pushed
+
+STEPS, QUERIES, SMOOTHING = 16, 400, 0.5
+WIDEST_WINDOW = 0.6
+SAMPLE = 4  # inputs, for the test of the gradients
+SHORT_STEP, KEPT_SHARE = 0.05, 0.4  # of the budget; of the rise that the gradient promises for it
+GOAL_FIRST = 1e9  # A point that reaches the goal is worse than any that does not.
+
+
+@dataclass
+class Worst(Best):
+    output: Output
+
+    @classmethod
+    def at(cls, problem: Problem, points: Tensor, output: Output) -> "Worst":
+        goal = replace(problem.goal, guard=None)
+        harm = goal.harm(output).double() + GOAL_FIRST * goal.reached(output).double()
+        return cls(points, (-harm).where(goal.valid(output), math.inf), output)
+
+    @classmethod
+    def judged(cls, problem: Problem, points: Tensor) -> "Worst":
+        """By the caller's own model, at the nearest allowed points."""
+        points = problem.threat.project(points.where(points.isfinite(), problem.x))
+        return cls.at(problem, points, problem.oracle.outputs(points, problem.rows))
+
+
+def worsen(
+    problem: Problem, worst: Worst, task: Task, effort: float, gradients: bool,
+    found: Diagnostics, at: str,
+) -> None:  # fmt: skip
+    """Improves on `worst` in place. Doubts are recorded under the suffix `at`."""
+    rows, misled = problem.all_rows(), not gradients
+    if gradients:
+        for points in searches(problem, task, effort):
+            worst.offer(rows, Worst.judged(problem, points))
+    if gradients and task.accuracy and not problem.oracle.network.randomised:
+        # No cascade has run, whose checks would have shown this.
+        failed = misleads(problem[rows[:SAMPLE]])
+        found.record(f"misleading{at}", problem.rows[:SAMPLE], failed)
+        misled = bool(failed.float().mean() > 0.25)
+    if misled:
+        queries = math.ceil(QUERIES * effort)
+
+        def propose(live: Problem, points: Tensor, asked: int) -> Tensor:
+            return pushed(live, points, WIDEST_WINDOW * (1 - asked / queries))
+
+        search_randomly(problem, worst, propose, queries, False, Worst.at)
+
+
+def searches(problem: Problem, task: Task, effort: float) -> list[Tensor]:
+    if task.searched_by:
+        return [by_method(problem, task.searched_by, effort)]
+    if (own := task.search(problem, effort)) is not None:
+        return [own]
+    steps = math.ceil(STEPS * math.sqrt(effort))
+    first = raise_harm(problem, problem.x, steps)
+    # An error can grow in either direction, and the way that is steeper at x need not go further.
+    others = [2 * problem.x - first]
+    others += [problem.x + noise(problem) for _ in range(round(math.sqrt(effort)) - 1)]
+    return [first, *(raise_harm(problem, start, steps) for start in others)]
+
+
+def by_method(problem: Problem, name: str, effort: float) -> Tensor:
+    method = METHODS[name]
+    options = {option: parameter.default for option, parameter in method.options.items()}
+    options["steps"] = math.ceil(options["steps"] * effort)
+    options |= {"early_stop": False} if "early_stop" in options else {}
+    if first := method.first_gradient:
+        gradient = problem.gradient(problem.x, first.loss, smoothing=first.smoothing)[1]
+        problem = replace(problem, first_gradient=gradient)
+    return method.run(problem, **options)
+
+
+def raise_harm(problem: Problem, start: Tensor, steps: int) -> Tensor:
+    """Steps up the soft harm that fall along a cosine. Gives each row's worst iterate."""
+    best, (first, last) = Best.none(problem.x), STEP_SIZES[problem.threat.norm.name]
+    best.score = best.score.double()
+
+    def gradient(step: Step) -> Passes:
+        done, point = step.number / steps, problem.threat.project(step.u)
+        output, slope = problem.gradient(
+            point, lambda goal, z: goal.soft_harm(z, done), smoothing=SMOOTHING * (1 - done)
+        )
+        best.offer(step.rows, Best(point, Worst.at(problem, point, output).score))
+        return output, slope
+
+    def move(step: Step, slope: Tensor) -> Tensor:
+        size = last + (first - last) * (1 + math.cos(math.pi * step.number / steps)) / 2
+        return descent(problem, step.u, -slope, size)
+
+    ascend(problem, move, steps + 1, start, False, gradient)
+    return best.points
+
+
+def misleads(problem: Problem) -> Tensor:
+    """Whether the loss fails to rise as its gradient promises, over a short step and a long one."""
+    gradient, before = problem.gradient(problem.x)[1], problem.goal.loss(problem.clean)
+    failed = torch.ones_like(problem.rows, dtype=torch.bool)
+    for share in SHORT_STEP, 1:
+        near = problem.aside(problem.threat.scaled(share))
+        step = Worst.judged(near, full_step(near, -gradient))
+        promised = dot(gradient, step.points - problem.x)
+        failed &= ~(problem.goal.loss(step.output) - before > KEPT_SHARE * promised)
+        if not failed.any():
+            break
+    return failed
