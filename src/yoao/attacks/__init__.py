@@ -8,6 +8,7 @@ FILES = [
     "once",
     "tight",
     "anneal",
+    "adam",
     "yoao",
     "deepfool",
     "superdeepfool",
