@@ -13,9 +13,11 @@ from typing import Any, Literal, get_args, get_origin
 from torch import Tensor
 
 from yoao.attacks import METHODS
+from yoao.attacks.boundaries import tight_by_slopes
 from yoao.attacks.custom import AttackFunction, run_custom
 from yoao.attacks.method import Method, free
 from yoao.attacks.survival import surviving
+from yoao.attacks.tight import tight
 from yoao.core.errors import InputError
 from yoao.core.features import Features, own_ranges
 from yoao.core.network import Model, Normalize
@@ -99,6 +101,8 @@ class AttackConfig:
 
     def for_task(self, task: Task | None) -> "AttackConfig":
         own = task and task.version_of(self.name)
+        if task and task.separate_outputs and self.method.run is tight:
+            own = own or tight_by_slopes
         return replace(
             self, task=task, method=replace(self.method, run=own) if own else self.method
         )

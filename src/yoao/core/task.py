@@ -45,6 +45,7 @@ class Task(ABC):
     graded: ClassVar[bool] = False
     # The metric that stands as accuracy. By default that is the share of the inputs that hold.
     accuracy: ClassVar[str | None] = None
+    separate_outputs: ClassVar[bool] = False  # Its gaps have unlike slopes, which `tight` weighs.
     searched_by: ClassVar[str | None] = None  # the method that looks for the worst points
 
     @abstractmethod

@@ -12,7 +12,6 @@ from yoao.attacks.build import make_threat
 from yoao.attacks.margin_pgd import Closest, climb, full_step, judged
 from yoao.attacks.runner import Runner
 from yoao.attacks.superdeepfool import bisect
-from yoao.attacks.tight import tight
 from yoao.core.diagnostics import Diagnostics
 from yoao.core.errors import InputError
 from yoao.core.goals import INVALID, STATUSES, Output
@@ -229,7 +228,7 @@ class Evaluator(Runner):
         """`tight`, and then the cascade a little nearer, again for each input that it breaks."""
         steps = None if self.plan.effort == 1 else math.ceil(30 * self.plan.effort)
         with accounted("tight", problem, found):
-            points = problem.threat.project(tight(problem, steps=steps))
+            points = problem.threat.project(self.settings.method.run(problem, steps=steps))
             fooled = problem.confirms(points)
         breaks.take(where(fooled), points[fooled], 0, ["tight"] * int(fooled.sum()))
         found.add("broke/tight", int(fooled.sum()))

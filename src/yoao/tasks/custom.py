@@ -75,7 +75,8 @@ class Custom(Task):
             each row, or several of which any may be negative, and should be differentiable.
     """
 
-    graded, takes_targets = True, False
+    graded = separate_outputs = True
+    takes_targets = False
     margin: Callable[..., Tensor]
 
     def __post_init__(self) -> None:

@@ -68,8 +68,11 @@ class Tagger(Network):
         return other
 
     def guard(self, clean: Tensor) -> Tensor:
-        # Nearer the threshold than this, a sigmoid may round to it.
-        return super().guard(clean) + 8 * torch.finfo(self._output_dtype).eps
+        """Among many tags some lie very near their thresholds, so it is no wider than need be."""
+        eps = torch.finfo(self._output_dtype).eps
+        share = max(self.resolution / 10, eps) if clean.is_cpu else self.resolution
+        # Nearer the threshold than the last term, a sigmoid may round to it.
+        return self.rounding * share * clean.abs().amax(1) + 4 * eps
 
 
 @dataclass(frozen=True)
@@ -134,7 +137,7 @@ class Multilabel(Task):
         outputs: Whether the model returns logits or probabilities. "auto" finds out.
     """
 
-    graded = True
+    graded = separate_outputs = True
     threshold: float | Sequence[float] = 0.5
     outputs: Outputs = "auto"
 

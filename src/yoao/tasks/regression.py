@@ -80,7 +80,7 @@ class Regression(Task):
         tolerance: The largest error that is still right: one for all outputs, or one for each.
     """
 
-    graded = True
+    graded = separate_outputs = True
     tolerance: float | Sequence[float]
 
     def __post_init__(self) -> None:
