@@ -60,7 +60,7 @@ def read_pairs(table: Path, root: Path) -> list[tuple[int, str, str, bool]]:
     except csv.Error as error:
         raise InputError(f"{table} cannot be read ({error}); check its quotes.") from error
     column = 2
-    if rows and not any(cell.lower() in VERDICTS for cell in rows[0][1]):
+    if rows and sum(len(find(cell)) for cell in rows[0][1]) == 0:
         header = [key(cell) for cell in rows.pop(0)[1]]
         column = next((header.index(name) for name in VERDICT_COLUMNS if name in header), 2)
     if not rows:

@@ -2,7 +2,7 @@
 
 Examples are made in evaluation mode, and no gradient of theirs reaches the weights. The loss is
 then taken in the model's own mode. `norm` is "linf" or "l2", and `eps` is in the units of `bounds`.
-Any auxiliary heads add their cross-entropy.
+Any auxiliary heads add their cross-entropy. For another task's loss, pass `for_task(model, task)`.
 """
 
 from collections.abc import Callable, Iterator
@@ -27,6 +27,8 @@ from yoao.core.oracle import Oracle, Passes
 from yoao.core.problem import Problem
 from yoao.core.samples import Samples, working_dtype
 from yoao.core.threat import Threat
+from yoao.losses.learner import Learner, LearnersLoss, divergence
+from yoao.losses.learner import for_task as for_task
 from yoao.tasks.classification.auxiliary import logits_of_each_head
 from yoao.tasks.classification.classifier import Classifier
 from yoao.tasks.classification.task import ClassGoal, check_classes
@@ -72,6 +74,8 @@ def yoao(
     bounds: Bounds = (0, 1),
 ) -> Tensor:  # fmt: skip
     """The paper's step, as its text has it, cut to the budget. A wrong input stays as it is."""
+    if isinstance(model, Learner):
+        raise InputError("The recipe yoao steps between classes; choose another, such as once.")
     with attacking(model, images, labels, eps, norm, bounds) as problem:
         free = problem.within(replace(problem.threat, norm=NORMS["l2"], eps=None)).with_clean_pass()
         right = free.goal.status(free.clean) == NOT_FOOLED
@@ -117,11 +121,16 @@ def trades(
 ) -> Tensor:  # fmt: skip
     """Zhang et al. 2019: ℓ(x) + β·KL(P(x) ‖ P(u)), at the u that makes the divergence largest."""
     with attacking(model, images, labels, eps, norm, bounds) as problem:
-        clean = problem.oracle.outputs(problem.x, problem.rows)
+        clean, goal = problem.oracle.outputs(problem.x, problem.rows), problem.goal
+
+        def apart(output: Tensor, other: Tensor, part: slice = slice(None)) -> Tensor:
+            if isinstance(goal, LearnersLoss):
+                return goal.learner.divergence(output, other, goal.truth[part])
+            return divergence(output, other)
 
         def gradient(step: Step) -> Passes:
             return problem.oracle.differentiate(
-                step.u, problem.rows, lambda z, part: divergence(clean[part], z)
+                step.u, problem.rows, lambda z, part: apart(clean[part], z, part)
             )
 
         # The divergence has no gradient at x itself.
@@ -129,7 +138,7 @@ def trades(
         u = ascend(problem, steepest(2.5 * eps / steps), steps, start, gradient=gradient)
     logits, loss, auxiliary = training_pass(model, images, labels)
     attacked, _, _ = training_pass(model, u.view_as(images), labels)
-    return (loss + auxiliary).mean() + beta * divergence(logits, attacked).mean()
+    return (loss + auxiliary).mean() + beta * apart(logits, attacked).mean()
 
 
 def llr(
@@ -144,13 +153,17 @@ def llr(
     with attacking(model, images, labels, eps, norm, bounds) as problem:
         x, (clean, g) = problem.x, problem.gradient(problem.x)
 
+        def loss_at(logits: Tensor) -> Tensor:
+            if isinstance(problem.goal, ClassGoal):
+                return F.cross_entropy(logits, problem.goal.labels, reduction="none")
+            return problem.goal.loss(logits)
+
         def of_error(step: Step) -> Passes:
             logits, slope = problem.gradient(step.u)
-            rise = F.cross_entropy(logits, classes, reduction="none")
-            error = rise - F.cross_entropy(clean, classes, reduction="none") - dot(step.u - x, g)
+            error = loss_at(logits) - loss_at(clean) - dot(step.u - x, g)
             return logits, error.sign()[:, None] * (slope - g)
 
-        classes, move = classes_of(images, labels), steepest(2.5 * eps / steps)
+        move = steepest(2.5 * eps / steps)
         u = ascend(problem, move, steps, random_start(problem), gradient=of_error)
     loss, auxiliary, gradient = losses_and_gradient(model, images, labels)
     linear = dot(u - x, gradient)
@@ -183,6 +196,7 @@ def smoothing(threat: Threat) -> float:
 
 
 def as_classifier(model: Model, images: Tensor) -> Any:
+    model = model.network if isinstance(model, Learner) else model
     return model if isinstance(model, Network) else Classifier(model, None, images.device)
 
 
@@ -194,6 +208,9 @@ def classes_of(images: Tensor, labels: Any) -> Tensor:
 
 def training_pass(model: Model, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The logits, each example's cross-entropy, and the weighted one of any auxiliary heads."""
+    if isinstance(model, Learner):
+        loss = model.loss(output := model(images), model.truth(images, labels))
+        return output, loss, torch.zeros_like(loss)
     classes = classes_of(images, labels)
     heads = logits_of_each_head(as_classifier(model, images), images.to(working_dtype(images)))
     check_classes("label", classes, heads[0].shape[1])
@@ -203,16 +220,11 @@ def training_pass(model: Model, images: Tensor, labels: Tensor) -> tuple[Tensor,
 
 
 def cross_entropy(model: Model, images: Tensor, labels: Tensor) -> Tensor:
-    """Or a model's own loss, if that is its output."""
+    """Or a task's own loss, or a model's if that is its output."""
     if isinstance(model, OwnLoss):
         return model(images).mean()
     _, loss, auxiliary = training_pass(model, images, labels)
     return (loss + auxiliary).mean()
-
-
-def divergence(logits: Tensor, other: Tensor) -> Tensor:
-    p, q = logits.log_softmax(1), other.log_softmax(1)
-    return F.kl_div(q, p, reduction="none", log_target=True).sum(1)
 
 
 def losses_and_gradient(
@@ -241,14 +253,17 @@ def attacking(
         # Weights that were cast here, with no gradient, must not serve the training pass.
         torch.autocast(kind, dtype, enabled=half, cache_enabled=False),
     ):
-        classes = classes_of(images, labels)
+        truth = (model.truth if isinstance(model, Learner) else classes_of)(images, labels)
         x = images.detach().flatten(1).to(working_dtype(images), copy=True)
         check_range(threat := Threat(x, NORMS[norm], eps, bounds))
         oracle = Oracle(classifier, images.shape[1:], len(x))
+        if isinstance(model, Learner):
+            yield Problem.without_clean_pass(oracle, LearnersLoss(model, truth), threat)
+            return
         try:
-            goal = HigherLoss() if isinstance(model, OwnLoss) else ClassGoal(classes)
+            goal = HigherLoss() if isinstance(model, OwnLoss) else ClassGoal(truth)
             yield Problem.without_clean_pass(oracle, goal, threat)
         except (IndexError, RuntimeError):
             # Asking first would cost a pass in every step.
-            check_classes("label", classes, classifier(images[:2].to(x.dtype)).shape[1])
+            check_classes("label", truth, classifier(images[:2].to(x.dtype)).shape[1])
             raise

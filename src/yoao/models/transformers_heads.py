@@ -17,7 +17,7 @@ PROMPTS_AT_ONCE = 64
 class ImageEncoder(Pretrained):
     """The pooled output; without one, the class token, or else the mean over the image."""
 
-    task = "embedding"
+    task: str | None = "embedding"
 
     def run(self, inputs: Tensor) -> Tensor:
         network: Any = self.network

@@ -43,11 +43,18 @@ def plot_history(run: Run) -> "Figure":
     figure = new_figure(5.6, 5)
     accuracy, loss = figure.subplots(2, sharex=True, height_ratios=(2, 1))
     epochs = [line["epoch"] for line in history]
-    keys = ("map_clean", "map_attacked") if detects else ("clean_accuracy", "robust_accuracy")
+    keys = [key for key in history[0] if key not in ("epoch", "loss", "seconds")]
+    cosines = "clean_cosine" in keys
     for key, label in zip(keys, ("clean", "under attack"), strict=True):
-        accuracy.plot(epochs, [100 * line[key] for line in history], ".-", label=label)
+        accuracy.plot(
+            epochs, [(1 if cosines else 100) * line[key] for line in history], ".-", label=label
+        )
     accuracy.axvline(run.summary["best_epoch"], color="grey", linestyle=":", label="kept")
-    accuracy.set(ylabel=f"held-out {'mAP' if detects else 'accuracy'}, %", ylim=(0, 101))
+    if cosines:
+        lowest = min(0, *(line[key] for line in history for key in keys))
+        accuracy.set(ylabel="held-out cosine to the original", ylim=(lowest, 1.01))
+    else:
+        accuracy.set(ylabel=f"held-out {'mAP' if detects else 'accuracy'}, %", ylim=(0, 101))
     accuracy.legend(frameon=False)
     loss.plot(epochs, [line["loss"] for line in history], ".-")
     loss.set(xlabel="epoch", ylabel="training loss")

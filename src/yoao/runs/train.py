@@ -12,7 +12,7 @@ from torch import distributed
 from yoao.core.diagnostics import Diagnostics
 from yoao.core.errors import InputError
 from yoao.core.progress import progress_bar
-from yoao.data.imageset import ImageSet
+from yoao.data.imageset import ImageSet, Truth
 from yoao.data.outputs import CHECKPOINT, WEIGHTS
 from yoao.data.overlap import without_copies
 from yoao.data.scenes import scenes_for_training
@@ -26,9 +26,11 @@ from yoao.runs.evaluate import run_evaluation
 from yoao.runs.job import Job
 from yoao.runs.manifest import annotation_digest, manifest
 from yoao.store.finished import Run
+from yoao.tasks.embedding import Embedding
 from yoao.training.checkpoints import restore_checkpoint, save_checkpoint, save_weights
 from yoao.training.config import TrainingConfig
 from yoao.training.detectors import STEPS_JUDGED, DetectorTrainer
+from yoao.training.tasks import EncoderTrainer, suited, trainer_for
 from yoao.training.trainer import Trainer
 
 SECONDS_BETWEEN_CHECKPOINTS = 300  # and one at the end of each epoch
@@ -42,8 +44,14 @@ def run_training(
 ) -> Done:
     """The model ends with its best weights, also where the folder's run was finished already."""
     given, (job, test) = test, separated(job, test)
-    folder, group = job.folder, job.group
+    folder, group, config = job.folder, job.group, suited(config, job.task)
     threat = {name: getattr(config.threat, name) for name in MODEL_SETTINGS}
+    resolved = job.resolved(config.threat)
+    if resolved.extras:
+        raise InputError("Training takes no further inputs; make them features of the model.")
+    config = replace(config, threat=replace(config.threat, features=resolved.features))
+    if ranges := resolved.features and resolved.features.ranges:
+        threat["bounds"] = tuple(end.tolist() for end in ranges)
     trainer, testing, evaluate = prepared(job, test, config, threat)
 
     def identity() -> dict[str, Any]:
@@ -89,14 +97,18 @@ def undone_on_failure(trainer: Trainer) -> Iterator[None]:
 
 def separated(job: Job, test: Job | None) -> tuple[Job, Job | None]:
     """The job on the images to learn from, and on those to judge on unless they are held out."""
+
+    def can_judge(data: ImageSet) -> bool:
+        return isinstance(job.task, Embedding) or data.labels is not None or bool(data.truth)
+
     if job.config.detects:
         learned, judged = scenes_for_training((job.data, job.annotations), job.label_source)
         job, test = job.with_data(*learned), test or (job.with_data(*judged) if judged else None)
-    elif test and test.data.labels is None:
+    elif test and not can_judge(test.data):
         raise InputError(f"{test.data_title} has no labels; give class folders, a table or a .npz.")
     elif isinstance(job.data, ImageSet):
         data, held = for_training(job.data)
-        own = job.with_data(held) if held and held.labels is not None else None
+        own = job.with_data(held) if held and can_judge(held) else None
         job, test = job.with_data(data), test or own
     if test is None:
         return job, None
@@ -117,11 +129,27 @@ def prepared(
         scenes.annotations = scenes.annotations.labelled_for(*tuner.known_classes)
         runner = tuner.attack(scenes.data, scenes.annotations, STEPS_JUDGED)
         return tuner, scenes, partial(run_detection, scenes, runner.settings, runner.task)
-    trainer = Trainer(job.model, job.indexed, config, *place)
-    testing = (test or job.on_rows(trainer.held_out)).part("evaluate", inner)
-    norm = config.threat.norm.name
-    plan = EvaluationConfig.resolve(norm, config.eps, 1, None, None, levels=None, **threat)
+    trainer = trainer_for(job.model, job.indexed, config, job.task, *place)
+    testing = test or job.on_rows(trainer.held_out)
+    if isinstance(trainer, EncoderTrainer):
+        testing = held_to_original(testing, trainer)
+    testing, norm = testing.part("evaluate", inner), config.threat.norm.name
+    plan = EvaluationConfig.resolve(
+        norm, config.eps, 1, None, None, levels=None, task=job.task, **threat
+    )
     return trainer, testing, partial(run_evaluation, testing, plan)
+
+
+def held_to_original(test: Job, trainer: EncoderTrainer) -> Job:
+    """By its own embeddings, an encoder that gives one for everything would be robust."""
+    embeddings = trainer.originals(data := test.indexed)
+    if isinstance(test.data, ImageSet):
+        # They follow from the model and the images, which identify the run already.
+        truth = replace(Truth.of(embeddings), source=lambda row: b"")
+        return test.with_data(replace(test.data, labels=None, truth=truth))
+    other = test.on(data.read(range(data.count)).inputs, embeddings)
+    other.data_title = test.data_title
+    return other
 
 
 def train(job: Job, trainer: Trainer, ended: EpochEnded) -> None:

@@ -104,7 +104,8 @@ class References(Request):
     same: Tensor | None = None
 
     def __getitem__(self, rows: Tensor) -> "References":
-        return replace(self, **{n: v[rows] for n, v in vars(self).items() if isinstance(v, Tensor)})
+        parts: Any = {name: v[rows] for name, v in vars(self).items() if isinstance(v, Tensor)}
+        return replace(self, **parts)
 
 
 class Comparing(Task):
@@ -191,7 +192,8 @@ class Embedding(Comparing):
                 f"The {role} have shape {tuple(given.shape[1:])} for each input; pass embeddings, "
                 f"(N, D), or images of the inputs' shape, {tuple(oracle.shape)}."
             )
-        return References(**vars(request) | {role: embedded(oracle, given), "shown": given})
+        changed: Any = {role: embedded(oracle, given), "shown": given}
+        return References(**vars(request) | changed)
 
     def load(self, path: Path, labels: Path | None, columns: Any, request: Any) -> Any:
         """Classes say nothing here. A folder as `labels` holds each input's reference."""

@@ -19,7 +19,12 @@ from yoao.core.threat import Threat
 
 USUAL_STEPS = 100
 # These were tuned as the goals' own constants were. A pair is for the first step and the last.
-STEP_SIZES = {"linf": (0.5, 0.03), "l2": (0.5, 0.03), "l1": (0.5, 0.05), "l0": (1.0, 0.1)}  # radii
+STEP_SIZES = {
+    "linf": (0.5, 0.03),
+    "l2": (0.35, 0.025),
+    "l1": (0.5, 0.05),
+    "l0": (1.0, 0.1),
+}  # radii
 WARMTHS = 0.1, 0.012  # of the margin, as shares of the goal's scale
 # Changes of the radius's logarithm. It falls by the rate after a success, and by more the further
 # that was past the boundary. After a failure it rises by half the rate.

@@ -23,6 +23,7 @@ class TrainingConfig:
     augment: str
     held_out: int | None
     new_head: bool = False  # on a trained body, which is fine-tuning although accuracy is low
+    usual_batch: bool = False  # whether its size was left open, so that a task may choose it
 
     @classmethod
     def resolve(
@@ -30,6 +31,7 @@ class TrainingConfig:
         threat: dict[str, Any], detects: bool, **others: Any,
     ) -> "TrainingConfig":  # fmt: skip
         if others["batch_size"] is None:
+            others["usual_batch"] = True
             others["batch_size"] = DETECTOR_BATCH_SIZE if detects else BATCH_SIZE
         if recipe not in RECIPES:
             raise InputError(f"There is no recipe {recipe!r}; choose from {', '.join(RECIPES)}.")

@@ -15,7 +15,7 @@ from yoao.attacks.build import check_range
 from yoao.attacks.margin_pgd import climb, noise
 from yoao.core.errors import InputError
 from yoao.core.heap import reusing_freed_memory
-from yoao.core.network import Network, set_mode
+from yoao.core.network import Model, Network, set_mode
 from yoao.core.oracle import Oracle
 from yoao.core.problem import Problem
 from yoao.core.samples import Samples, working_dtype
@@ -52,14 +52,14 @@ class Record:
 class RecipeLoss(nn.Module):
     """A module, so that DistributedDataParallel can wrap all of a step's passes."""
 
-    def __init__(self, classifier: Network, config: TrainingConfig) -> None:
+    def __init__(self, model: nn.Module, learner: Model, config: TrainingConfig) -> None:
         super().__init__()
-        self.model, self.classifier, self.config = classifier.model, classifier, config
+        self.model, self.learner, self.config = model, learner, config
 
     def forward(self, images: Tensor, labels: Tensor, eps: float) -> Tensor:
         config, threat = self.config, self.config.threat
         return RECIPES[config.recipe](
-            self.classifier, images, labels, eps=eps, norm=threat.norm.name, bounds=threat.bounds,
+            self.learner, images, labels, eps=eps, norm=threat.norm.name, bounds=threat.bounds,
             **config.options,
         )  # fmt: skip
 
@@ -69,6 +69,7 @@ class Trainer:
 
     figures = "clean_accuracy", "robust_accuracy"  # the names of what `measure` gives
     reader: type[Network] = Classifier
+    fine_tuning_rate = FINE_TUNING
 
     def __init__(
         self, model: Any, data: Indexed, config: TrainingConfig, rank: int = 0, size: int = 1
@@ -78,7 +79,8 @@ class Trainer:
                 "Training needs a torch.nn.Module with weights that require gradients."
             )
         self.model, self.data, self.config, self.rank, self.size = model, data, config, rank, size
-        self.classifier = self.reader(model, config.threat.normalize, torch.device("cpu"))
+        self.classifier, learner = self.read_through(model)
+        self.classifier.resize = self.in_own_units if self._ranged else None
         self.device, seed = self.classifier.device, int(config.threat.seed)
         held = config.held_out or min(1000, max(data.count // 10, 1))
         if min(data.count - held, config.batch_size) < 2 * size:
@@ -94,12 +96,12 @@ class Trainer:
 
         clean = self.measure(attack=False)[0]
         tuning = self.is_trained(clean) or config.new_head
-        rate = config.learning_rate or (FINE_TUNING if tuning else FROM_SCRATCH)
+        rate = config.learning_rate or (self.fine_tuning_rate if tuning else FROM_SCRATCH)
         self.record, self.best = Record(rate), self.weights()
         steps = config.epochs * self.steps_per_epoch
         schedule = Schedule(steps, config.batch_size, rate, config.weight_decay, seed)
         self.loop = Loop(model, len(self.training), schedule, muon=not tuning)
-        self.loss: nn.Module = RecipeLoss(self.classifier, config)
+        self.loss: nn.Module = RecipeLoss(model, learner, config)
         first = self._read(self.held_out[: config.batch_size]).inputs
         self.augment = augment.choose(config.augment, first.shape[1:])
         self.classifier.channels_last &= memory_order(model, first) == torch.channels_last
@@ -114,6 +116,40 @@ class Trainer:
     def network(self) -> nn.Module:
         """The module whose weights are stored."""
         return self.model
+
+    def read_through(self, model: Model) -> tuple[Network, Model]:
+        """The model as the attacks take it, and as the recipes do."""
+        network = self.reader(model, self.config.threat.normalize, torch.device("cpu"))
+        return network, network
+
+    @property
+    def _ranged(self) -> bool:
+        """If each feature has a range of its own, the recipes work in shares of those."""
+        return bool((features := self.config.threat.features) and features.ranges)
+
+    def _ranges(self, like: Tensor) -> tuple[Tensor, Tensor]:
+        features, shape = self.config.threat.features, like.shape[1:]
+        ends = features and features.ends(shape)
+        assert ends
+        low, high = (end.to(like).view(shape) for end in ends)
+        return low, high - low
+
+    def in_own_units(self, shares: Tensor) -> Tensor:
+        low, width = self._ranges(shares)
+        return low + shares * width
+
+    def _in_shares(self, inputs: Tensor) -> Tensor:
+        features, x = self.config.threat.features, inputs.flatten(1)
+        assert features
+        features.check(x, features.ends(inputs.shape[1:]), torch.zeros(x.shape[1]).bool())
+        low, width = self._ranges(inputs)
+        return ((inputs - low) / width.where(width > 0, 1)).clamp(0, 1)
+
+    def check_labels(self, labels: Tensor) -> None:
+        check_classes("label", labels, self.classes)
+
+    def augmented(self, samples: Samples) -> Samples:
+        return Samples(augment.augmented(samples.inputs, self.augment), samples.labels)
 
     def is_trained(self, clean: float) -> bool:
         return clean > (1 + 1 / self.classes) / 2
@@ -183,7 +219,7 @@ class Trainer:
                     oracle, ClassGoal(samples.labels), threat
                 ).with_clean_pass()
                 self.classes = problem.clean.shape[1]
-                check_classes("label", samples.labels, self.classes)
+                self.check_labels(samples.labels)
                 problem = problem[problem.attackable()]
                 right += len(problem)
                 for smoothing in (1.0, 0.0) * (attack and self.config.eps > 0):
@@ -206,7 +242,8 @@ class Trainer:
         key = self.figures[self.config.recipe != "standard"]
         top = max(epoch[key] for epoch in record.history)
         # Within sampling error the later weights are the better bet, as the rate falls to 0.
-        if record.history[-1][key] >= top - math.sqrt(top * (1 - top) / len(self.held_out)):
+        error = math.sqrt(abs(top * (1 - top)) / len(self.held_out))
+        if record.history[-1][key] >= top - error:
             record.best_epoch = len(record.history)
             self.best = {name: v.to(self.best[name].dtype) for name, v in self.weights().items()}
 
@@ -215,15 +252,19 @@ class Trainer:
         reseed(derived_seed(schedule.seed, step, self.rank), self.device)
         samples = self._read([self.training[place] for place in batch[self.rank :: self.size]])
         assert samples.labels is not None
-        check_classes("label", samples.labels, self.classes)
+        self.check_labels(samples.labels)
+        samples = self.augmented(samples)
         # If the budget comes too soon, the network learns to give one answer to everything.
         ramp = max(RAMP * schedule.steps, min(SHORTEST_RAMP, 0.8 * schedule.steps))
         eps = self.config.eps * min(1, (step + 1) / ramp)
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.half):
-            return self.loss(augment.augmented(samples.inputs, self.augment), samples.labels, eps)
+            return self.loss(samples.inputs, samples.labels, eps)
+
+    def _samples(self, rows: list[int]) -> Samples:
+        return self.data.read(rows)
 
     def _read(self, rows: list[int]) -> Samples:
-        samples = self.data.read(rows)
+        samples = self._samples(rows)
         if samples.labels is None:
             raise InputError("Training needs labels; give class folders, a table or an array.")
         inputs = samples.inputs.to(self.device, working_dtype(samples.inputs))
@@ -234,6 +275,7 @@ class Trainer:
         if not readable.any():
             raise InputError("A whole batch cannot be read, or is not finite; check the data.")
         inputs, labels = inputs[readable], samples.labels.to(self.device)[readable]
+        inputs = self._in_shares(inputs) if self._ranged else inputs
         check_range(
             Threat(inputs.flatten(1), self.config.threat.norm, None, self.config.threat.bounds)
         )

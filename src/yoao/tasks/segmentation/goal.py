@@ -18,7 +18,8 @@ FIRST_WARMTH, LAST_WARMTH = 0.15, 0.007  # of the soft count, over a search
 USUAL_WARMTH = 0.1  # for the methods that have no schedule
 BALANCE = 0.5  # the power of its class's area that a pixel's weight is divided by
 NEARLY_ALL = 0.9  # the share from which the borders between classes matter
-HANDICAP, LAST_HANDICAP = 15, 0.012  # in temperatures; and the temperature at which it is gone
+HANDICAP = 15  # of the classes that an image holds, in temperatures over COLD
+COLD = 0.012  # where a search for the least norm ends, and its gradient is the margins' own
 
 
 @dataclass(frozen=True)
@@ -96,16 +97,19 @@ class PixelGoal(Goal):
         if not output.requires_grad:
             return last[:, 0]
         temperature = USUAL_WARMTH * self.usual_margin if temperature is None else temperature
-        weights = F.softplus((margins - last.clamp(max=0)) / temperature[:, None])
-        weights *= margins <= last
+        weights = F.softplus((margins.minimum(last) - last.clamp(max=0)) / temperature[:, None])
+        # A pixel that is not needed now may turn out to be the cheaper one, so it pulls a little.
+        weights /= 1 + (margins - last).clamp_(min=0) / temperature[:, None]
         if self.share > NEARLY_ALL and not self.targeted:
             # Where two true classes swap, the pixels along their border stay right. So at first
             # the pixels are steered to classes that the image does not hold.
-            handicap = HANDICAP * (temperature - LAST_HANDICAP * self.usual_margin).clamp(min=0)
+            handicap = HANDICAP * (temperature - COLD * self.usual_margin).clamp(min=0)
             present = class_counts(self.truth, pixels.logits.shape[1]) > spare[:, None]
             pixels.rivals.sub_((handicap[:, None] * present)[..., None])
         weights /= weights.sum(1, keepdim=True).clamp(min=TINY)
-        return with_gradient_of(last[:, 0], pixels.pull(weights, temperature))
+        # Likewise the nearest rival need not be the highest, so at first many share the pull.
+        warmer = (temperature / (COLD * self.usual_margin)).sqrt()
+        return with_gradient_of(last[:, 0], pixels.pull(weights, warmer * temperature))
 
     def _soft_count(self, output: Tensor, warmth: float) -> Tensor:
         """Of the pixels that have changed sides, up to a constant.

@@ -24,10 +24,10 @@ class Segmenter(Network):
 
     def __call__(self, inputs: Tensor) -> Tensor:
         size = inputs.shape[2:]
-        if self.resize or len(size) not in ENLARGEMENTS:
+        if len(size) not in ENLARGEMENTS:
             raise InputError(
-                "A segmenter's inputs must be (batch, channels, height, width), at the size that "
-                "it takes; resize them, and their maps, first."
+                f"The inputs have shape {tuple(inputs.shape)}; to segment, pass (batch, channels, "
+                "height, width)."
             )
         logits = self._logits(inputs).to(inputs.dtype)
         if logits.shape[1] == 1:
