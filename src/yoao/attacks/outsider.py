@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from yoao.attacks.config import AttackConfig
+from yoao.attacks.guidance import NO_GRADIENT
 from yoao.core.diagnostics import Diagnostics
 from yoao.core.ensemble import members_of
 from yoao.core.errors import InputError
@@ -35,13 +37,13 @@ class Outsider:
     """
 
     def __init__(
-        self, settings: Any, task: Task, network: Network, substitute: Network | None,
+        self, settings: AttackConfig, task: Task, network: Network, substitute: Network | None,
         evaluates: bool,
     ) -> None:  # fmt: skip
         self.settings, self.task, self.network = settings, task, network
         self.substitute, self.evaluates = substitute, evaluates
         method = settings.method
-        self.cap: int | None = getattr(settings, "queries", None) or method.queries
+        self.cap: int | None = settings.queries or method.queries
         self.transfers = bool(method.transfers and substitute)
         self.ledger, self._substitutes = Ledger(), list[Oracle]()
         asks_only = method.needs != "gradients" or self.transfers or evaluates
@@ -132,7 +134,7 @@ class Outsider:
         for own in substitutes:
             width = own.source.around(own.network, 0)(own.batch(chunk.x[:1])).shape[1]
             if own.network.opaque:
-                raise InputError("The substitute gives no gradient; choose one written in torch.")
+                raise InputError(NO_GRADIENT)
             if not self.network.labels_only:
                 if width != chunk.clean.shape[1]:
                     raise InputError(

@@ -35,7 +35,6 @@ class Classifier(Network):
     head: Head | Unsquash | None = None
     single_score = False
     averages = False  # several softmaxes
-    opaque = labels_only = False
     _label_room = 0
     _gives_probabilities: bool | None = None
 
