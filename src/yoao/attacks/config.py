@@ -1,5 +1,6 @@
 """A run's settings, checked before any work is done."""
 
+import inspect
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -16,8 +17,10 @@ from yoao.attacks import METHODS
 from yoao.attacks.boundaries import tight_by_slopes
 from yoao.attacks.custom import AttackFunction, run_custom
 from yoao.attacks.method import Method, free
+from yoao.attacks.once import once
 from yoao.attacks.survival import surviving
 from yoao.attacks.tight import tight
+from yoao.attacks.whole import with_whole_numbers
 from yoao.core.errors import InputError
 from yoao.core.features import Features, own_ranges
 from yoao.core.network import Model, Normalize
@@ -106,6 +109,14 @@ class AttackConfig:
         return replace(
             self, task=task, method=replace(self.method, run=own) if own else self.method
         )
+
+    def for_features(self) -> "AttackConfig":
+        """Once the features are known: `once` and `tight` choose among whole numbers."""
+        run = inspect.unwrap(self.method.run)
+        if not self.features or self.features.whole is None or run not in (once, tight):
+            return self
+        better = with_whole_numbers(self.method.run, gradients=run is tight)
+        return replace(self, method=replace(self.method, run=better))
 
     @property
     def own_bounds(self) -> tuple[float, float] | None:

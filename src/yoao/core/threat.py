@@ -118,10 +118,10 @@ class Threat:
         return replace(self, levels=None, spacing=None)
 
     def scaled(self, factor: float) -> "Threat":
-        """With another budget, and off the grid."""
+        """With another budget, and off the grid of levels."""
         assert self.eps is not None
         radii = None if self.radii is None else factor * self.radii
-        return replace(self, eps=factor * self.eps, radii=radii, levels=None, spacing=None)
+        return replace(self, eps=factor * self.eps, radii=radii, levels=None)
 
     def allows(self, points: Tensor) -> Tensor:
         return (self._make_valid(points) == points).all(-1) & self._within_budget(points)

@@ -14,6 +14,7 @@ from torch.nn import functional as F
 from yoao.attacks import apgd
 from yoao.attacks.margin_pgd import Closest, climb, full_step, gap_or_margin, judged, noise
 from yoao.attacks.tight import tight
+from yoao.attacks.whole import rounded_well
 from yoao.core.diagnostics import Diagnostics
 from yoao.core.goals import column
 from yoao.core.norms import L1, TINY, Linf
@@ -300,7 +301,7 @@ class Cascade:
     def tight(self, problem: Problem, rows: Tensor, _: Tensor, length: float) -> Closest:
         """The nearest boundary at any distance, brought back into the budget."""
         steps = None if length <= 1 else math.ceil(30 * length)
-        points = tight(problem.unlimited(), steps=steps)
+        points = rounded_well(free := problem.unlimited(), tight(free, steps=steps))
         found = judged(problem, problem.threat.continuous.nearest(points))
         # Its distance says more than the point that is left of it.
         beyond = judged(problem.unlimited(), points)

@@ -112,7 +112,7 @@ def run_comparison(job: Job, every: list[AttackConfig], transfer: Sequence[Any])
         name += f"@{settings.eps:.6g}" if len(budgets) > 1 else ""
         shared = {key: getattr(first, key) for key in RESOLVED}
         own = replace(settings if settings.task else settings.for_task(first.task), **shared)
-        runner = job.placed(Runner(job.model, job.data, None, own))
+        runner = job.placed(Runner(job.model, job.data, None, own.for_features()))
         cells[name] = ChunkRun(job.part("attack", folder and folder.of_method(name)), runner)
     if len(cells) < len(every):
         raise InputError("Two budgets agree to six digits; leave one of them out.")

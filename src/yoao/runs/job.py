@@ -275,6 +275,7 @@ class Job:
             if self.config.files or (same_range and all_on_grid(data)):
                 levels = data.levels
         targets = (self._targets if self.truth else self.class_index)(settings.targets)
+        settings = settings.for_features()
         return replace(settings, targets=targets, substitute=substitute, levels=levels)
 
     def _with_features(self, settings: AttackConfig) -> AttackConfig:
