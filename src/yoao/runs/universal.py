@@ -1,7 +1,8 @@
 """The universal job: one perturbation, fitted and then scored like any attack's examples."""
 
 import io
-from collections import Counter
+import os
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,36 +11,67 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from yoao.attacks.detection import DetectionRunner
 from yoao.attacks.runner import Runner
 from yoao.core.diagnostics import Diagnostics
 from yoao.core.errors import InputError
 from yoao.core.figures import share
 from yoao.core.norms import NORMS
+from yoao.core.outcome import Outcome
 from yoao.core.progress import progress_bar
+from yoao.core.records import Record, SceneRecord
+from yoao.core.samples import as_tensor
 from yoao.data.arrays import read_npy
 from yoao.data.imageset import ImageSet
 from yoao.data.outputs import CHECKPOINT, PERTURBATION
 from yoao.data.overlap import apart
+from yoao.data.pictures import SUFFIXES
 from yoao.data.splits import for_training
 from yoao.runs.chunks import ChunkRun, Done
 from yoao.runs.job import Job
 from yoao.runs.manifest import manifest_of
+from yoao.runs.patch import checked_patch, read_patch
 from yoao.store.files import write_whole
 from yoao.store.identity import tensor_digest
 from yoao.store.run_folder import RunFolder
 from yoao.store.tensors import read_tensors, write_tensors
+from yoao.tasks.detection.task import DetectionTask
+from yoao.training.patch import DetectorPatchFitter, PatchFitter, pasting
 from yoao.training.universal import Fitter, UniversalConfig, applying, split
 
 STEPS_BETWEEN_CHECKPOINTS = 100  # a few seconds' work on a small network, and a minute's on a large
 LARGEST = np.finfo(np.float32).max
+Tally = tuple[int, int]  # how many were fooled, and of how many
 
 
-def budget_of(given: Tensor | None, norm: str, eps: Any, *fitting: Any) -> Any:
+def saved_one(given: Any, patch: float | None, bounds: tuple[float, float] | None) -> Tensor | None:
+    """A perturbation or a patch that is to be scored: a tensor, or a run's file."""
+    if given is None:
+        return None
+    if not isinstance(given, str | os.PathLike):
+        given = as_tensor(given, "perturbation").cpu()
+    elif (path := Path(given)).suffix.lower() not in SUFFIXES:
+        given = read_perturbation(path)
+    elif patch is None:
+        raise InputError(
+            f"{path} is an image, which can only be a patch; give its share of the area as patch, "
+            f"such as 0.1, or name a run's {PERTURBATION}."
+        )
+    else:
+        given = read_patch(path, bounds)
+    return given if patch is None else checked_patch(given, bounds)
+
+
+def budget_of(
+    given: Tensor | None, norm: str, eps: Any, *fitting: Any, patch: float | None = None
+) -> Any:
     """`eps`, or the size of a `given` perturbation, which takes no options for `fitting`."""
     if given is None:
         return eps
     if any(option is not None for option in (eps, *fitting)):
         raise InputError("A saved perturbation is not fitted; leave out --eps, --test, --epochs.")
+    if patch is not None:
+        return None
     return float(NORMS.get(norm.lower(), NORMS["linf"]).size(given.flatten()))
 
 
@@ -52,32 +84,36 @@ def run_universal(
         settings = replace(settings, stored_levels=job.data.levels)
     everything = list(range(job.indexed.count))
     job, rows, scored = separated(job, test) if given is None else (job, everything, job)
-    fitter = Fitter(
+    task, patch = settings.task, config.patch
+    kind = DetectorPatchFitter if job.config.detects else PatchFitter if patch else Fitter
+    fitter = kind(
         job.model, job.indexed, rows, replace(config, settings=settings), job.input_device
     )
-    v = (
-        torch.zeros_like(fitter.v, device="cpu").view(fitter.oracle.shape)
-        if given is None
-        else given
-    )
+    v = torch.zeros_like(fitter.finished(fitter.v)) if given is None else given
 
     def adding(perturbation: Tensor) -> Runner:
         """The fooling rate is of changed predictions, whatever the labels say."""
         data = scored.data
+        own = pasting(settings, perturbation, patch) if patch else applying(settings, perturbation)
+        if isinstance(task, DetectionTask):
+            return job.placed(DetectionRunner(job.model, data, None, own, task))
         if isinstance(data, ImageSet):
             data = replace(data, labels=None)
         else:
             data = scored.indexed.inputs(range(scored.indexed.count))
-        return job.placed(Runner(job.model, data, None, applying(settings, perturbation)))
+        return job.placed(Runner(job.model, data, None, own))
 
     def identity() -> dict[str, Any]:
         return {"fitting data": job.data_digest, "perturbation": tensor_digest(v)}
 
     def manifest() -> dict[str, Any]:
         fitting = {"epochs": config.epochs} if given is None else {"from": source}
-        method = settings.name if given is None else "universal"
+        method = settings.name if given is None or patch else "universal"
+        own: dict[str, Any] = {"patch": patch} if patch else {}
+        if isinstance(task, DetectionTask):
+            own |= {"goal": task.name, "threshold": task.threshold, "classes": task.classes}
         return manifest_of(
-            scored, runner, identity, eps=settings.eps, options=fitting, method=method
+            scored, runner, identity, eps=settings.eps, options=fitting, method=method, **own
         )
 
     def prepare() -> None:
@@ -94,10 +130,15 @@ def run_universal(
             write_whole(folder.path / PERTURBATION, array.getvalue())
             (folder.path / CHECKPOINT).unlink(missing_ok=True)
 
-    def noise_rate() -> float | None:
-        by_noise = Counter[str]()
-        adding(fitter.noise()).run(lambda outcome: by_noise.update(outcome.result.status))
-        return share(by_noise["fooled"], by_noise["fooled"] + by_noise["not_fooled"])
+    def noise_tally() -> Tally:
+        """With the same seeds, so that a patch of noise lies just where the fitted one did."""
+        records: list[Record] = []
+
+        def receive(outcome: Outcome) -> None:
+            records.extend(outcome.records(scored.ids_at(outcome.samples.places), ()))
+
+        adding(fitter.noise(v)).run(receive)
+        return tally_of(records)
 
     def figures(diagnostics: Diagnostics, summary: dict[str, Any]) -> dict[str, Any]:
         labels = getattr(scored.data, "labels", None) if scored.labels is None else scored.labels
@@ -110,14 +151,15 @@ def run_universal(
 
         # Inputs that are in the target class already are simply not counted.
         told = replace(diagnostics, counts=diagnostics.counts | {"is target": 0}).warnings()
+        fooled, count = tally_of(run.records())
         return {
-            "notes": list(dict.fromkeys([*fitter.classifier.notes, *told])),
-            "fooling_rate": summary["success_rate"],
-            "noise_rate": noise_rate(),
+            "notes": list(dict.fromkeys([*fitter.network.notes, *told])),
+            "fooling_rate": share(fooled, count),
+            "noise_rate": share(*noise_tally()),
             "clean_accuracy": accuracy("clean_class"),
             "perturbed_accuracy": accuracy("predicted"),
             "fitted_on": len(rows) if given is None else None,
-        }
+        } | ({"objects": count, "vanished": fooled} if job.config.detects else {})
 
     runner = adding(v)
     done = (run := ChunkRun(scored, runner, figures)).complete(manifest, prepare)
@@ -126,6 +168,18 @@ def run_universal(
             done.held, perturbation=v.to(job.data.device if isinstance(job.data, Tensor) else "cpu")
         )
     return done
+
+
+def tally_of(records: Iterable[Record]) -> Tally:
+    """Of the images, or for a detector of their chosen objects."""
+    fooled = count = 0
+    for record in records:
+        if isinstance(record, SceneRecord):
+            count += record.objects or 0
+            fooled += (record.objects or 0) - (record.objects_left or 0)
+        else:
+            count, fooled = count + record.attacked, fooled + (record.status == "fooled")
+    return fooled, count
 
 
 def separated(job: Job, test: Job | None) -> tuple[Job, list[int], Job]:

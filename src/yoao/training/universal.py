@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from yoao.attacks.build import build_problem, make_threat
+from yoao.attacks.build import build_problem, make_threat, task_of
 from yoao.attacks.config import AttackConfig, check_whole
 from yoao.attacks.method import Method, free
 from yoao.core.errors import InputError
@@ -25,14 +25,12 @@ from yoao.core.seeds import derived_seed, reseed
 from yoao.core.task import Request
 from yoao.core.threat import Threat
 from yoao.data.indexed import Indexed, random_split
-from yoao.tasks.classification.classifier import Classifier
+from yoao.data.patches import checked_share
 from yoao.tasks.classification.task import ClassGoal, Classification
 from yoao.training import augment
 from yoao.training.loop import Batches
 
 STEPS_INSIDE = "once", "tight", "deepfool", "superdeepfool", "yoao", "yoao-released"
-BATCH = 16  # small, so that a given number of passes gives v many steps
-EPOCHS, FEWEST_STEPS, MOST_STEPS = 8, 300, 2500  # by default, for the gradient method
 CAP, USUAL_SPREAD = 9, 25  # the loss's cap, on logits scaled to that spread
 
 
@@ -41,27 +39,41 @@ class UniversalConfig:
     settings: AttackConfig  # the threat and the target
     method: str
     epochs: int | None
+    patch: float | None = None  # the share of the area that it covers
 
     @classmethod
     def resolve(
-        cls, method: str, norm: str, eps: float | str, epochs: int | None, **others: Any
-    ) -> "UniversalConfig":
+        cls, method: str, norm: str, eps: float | str | None, epochs: int | None,
+        patch: float | None = None, **others: Any,
+    ) -> "UniversalConfig":  # fmt: skip
         if method not in ("gradient", *STEPS_INSIDE):
             raise InputError(
                 f"There is no method {method!r}; choose from gradient, {', '.join(STEPS_INSIDE)}."
             )
         if epochs is not None:
             check_whole("epochs", epochs, least=1)
-        if eps is None:
-            raise InputError("A universal perturbation needs a budget; give eps, such as 10/255.")
-        settings = AttackConfig.resolve("pgd", norm, eps, None, {}, **others)
+        if patch is not None:
+            if eps is not None or method != "gradient":
+                raise InputError(
+                    "A patch's pixels take any value, and are fitted by gradient; "
+                    "leave out eps and method."
+                )
+            patch = checked_share(patch)
+            settings = AttackConfig.resolve("tight", "l0", None, None, {}, **others)
+        elif eps is None:
+            raise InputError(
+                "A universal perturbation needs a budget; give eps, such as 10/255, or a patch."
+            )
+        else:
+            settings = AttackConfig.resolve("pgd", norm, eps, None, {}, **others)
         if isinstance(settings.targets, int):
             check_whole("targets", settings.targets, least=0)
         if settings.targets is not None and torch.as_tensor(settings.targets).numel() != 1:
             raise InputError("One perturbation has one target; give a single class.")
         if method != "gradient":
             AttackConfig.resolve(method, None, None, None, {}, **others)  # which may have no target
-        return cls(replace(settings, name=f"universal, {method}", options={}), method, epochs)
+        name = "patch" if patch else f"universal, {method}"
+        return cls(replace(settings, name=name, options={}), method, epochs, patch)
 
 
 def applying(settings: AttackConfig, perturbation: Tensor) -> AttackConfig:
@@ -71,7 +83,8 @@ def applying(settings: AttackConfig, perturbation: Tensor) -> AttackConfig:
         if problem.oracle.shape != perturbation.shape:
             raise InputError(
                 f"The perturbation has shape {tuple(perturbation.shape)}, and the inputs "
-                f"{tuple(problem.oracle.shape)}; bring them to its size."
+                f"{tuple(problem.oracle.shape)}; bring them to its size, or if it is a patch, "
+                "give its share of the area as patch."
             )
         return problem.x + perturbation.to(problem.x).flatten()
 
@@ -92,40 +105,62 @@ def split(count: int, seed: int) -> tuple[list[int], list[int]]:
 class Fitter:
     """Fits v to some `rows` of the data. The model's own clean classes stand for the labels."""
 
+    batch = 16  # at most; small, so that a given number of passes gives v many steps
+    usual_steps = 8, 300, 2500  # so many epochs, but at least and at most so many steps
+    betas = 0.8, 0.99  # of Adam
+
     def __init__(
         self, model: Model, data: Indexed, rows: list[int], config: UniversalConfig,
         device: torch.device | None = None,
     ) -> None:  # fmt: skip
         self.data, self.rows, self.config, self.settings = data, rows, config, config.settings
-        first = data.read(rows[:BATCH]).inputs
-        self.classifier = Classifier(model, self.settings.normalize, device or first.device)
-        self.oracle = Oracle(self.classifier, first.shape[1:], self.settings.batch_size)
+        first, self.task = data.read(rows[: self.batch]).inputs, task_of(self.settings)
+        self.network = self.task.network(model, self.settings.normalize, device or first.device)
+        self.oracle = Oracle(self.network, first.shape[1:], self.settings.batch_size)
         self.threat = self._threat(first)
         gradient = config.method == "gradient"
-        self.batches = Batches(len(rows), BATCH if gradient else 1, int(self.settings.seed))
+        self.batches = Batches(
+            len(rows), self.batch_size() if gradient else 1, int(self.settings.seed)
+        )
         self.steps = self.batches.per_epoch * (config.epochs or 1)
         if gradient and not config.epochs:
-            self.steps = min(max(EPOCHS * self.steps, FEWEST_STEPS), MOST_STEPS)
-        self.done, self.v = 0, torch.zeros_like(self.threat.x[0])
+            epochs, fewest, most = self.usual_steps
+            self.steps = min(max(epochs * self.steps, fewest), most)
+        self.done, self.v = 0, self.start()
         self._latent = self.v.clone()
-        self._adam = torch.optim.Adam([self._latent], betas=(0.8, 0.99), eps=1e-20)
-        self._clean: dict[int, Tensor] = {}
+        self._adam = torch.optim.Adam([self._latent], betas=self.betas, eps=1e-20)
+        self._clean: dict[int, Any] = {}
+
+    def batch_size(self) -> int:
+        return self.batch
+
+    def start(self) -> Tensor:
+        return torch.zeros_like(self.threat.x[0])
 
     def fit(self, progressed: Callable[[int], None]) -> Tensor:
         settings, x = self.settings, self.threat.x
-        move = self._descent if self.config.method == "gradient" else self._construction
-        with self.classifier.borrowed(settings.seed), reusing_freed_memory():
+        with self.network.borrowed(settings.seed), reusing_freed_memory():
             self.oracle.cost = Cost.zero(len(x), x.device)
             count = self.steps * self.batches.size
             half, fit_batch = settings.precision == "auto", settings.batch_size is None
-            self.oracle = fitted(self.oracle, x.nan_to_num(0, 0, 0), count, 1, half, fit_batch)
+            if self.network.tunable:
+                self.oracle = fitted(self.oracle, x.nan_to_num(0, 0, 0), count, 1, half, fit_batch)
+            self.prepare()
             while self.done < self.steps:
                 reseed(derived_seed(self.batches.seed, self.done), x.device)
                 if len(problem := self._batch()):
-                    self.v = settings.norm.shrink(move(problem), self.eps)
+                    self.v = self.step(problem)
                 self.done += 1
                 progressed(1)
         return self.finished(self.v)
+
+    def prepare(self) -> None:
+        """With the model at hand, before the first step."""
+
+    def step(self, problem: Problem) -> Tensor:
+        """The next v."""
+        move = self._descent if self.config.method == "gradient" else self._construction
+        return self.settings.norm.shrink(move(problem), self.eps)
 
     def state(self) -> dict[str, Tensor]:
         own = {"done": torch.tensor(self.done), "v": self.v, "latent": self._latent}
@@ -136,10 +171,10 @@ class Fitter:
         self._latent.copy_(state.pop("latent"))
         self._adam.load_state_dict(self._adam.state_dict() | {"state": {0: state} if state else {}})
 
-    def noise(self) -> Tensor:
-        """What v has to beat: a random perturbation of the same size."""
+    def noise(self, v: Tensor) -> Tensor:
+        """What `v` has to beat: a random perturbation of the same size."""
         generator = torch.Generator().manual_seed(int(self.settings.seed))
-        draws = torch.randn(1, self.threat.x.shape[1], generator=generator).to(self.threat.x)
+        draws = torch.randn(1, v.numel(), generator=generator).to(self.threat.x)
         draws = draws.sign() if isinstance(self.settings.norm, Linf) else unit(draws)[0]
         return self.finished(self.eps * draws[0])
 
@@ -193,15 +228,21 @@ class Fitter:
         return v + (points - u)[0] if here.confirms(points) else v
 
     def _batch(self) -> Problem:
-        rows = [self.rows[place] for place in self.batches[self.done]]
+        return self.problem_of([self.rows[place] for place in self.batches[self.done]])
+
+    def problem_of(self, rows: list[int]) -> Problem:
+        """Those of these rows of the data that can be attacked."""
         threat = replace(self._threat(self.data.read(rows).inputs), eps=None, levels=None)
         problem = Problem.without_clean_pass(self.oracle, ClassGoal(threat.x[:, 0].long()), threat)
-        if not all(row in self._clean for row in rows):
-            self._clean |= zip(rows, self.oracle.outputs(threat.x, problem.rows), strict=True)
-        clean = torch.stack([self._clean[row] for row in rows])
+        clean = self.clean_outputs(rows, problem)
         goal = Classification().goal(clean, self._request(len(rows)))
         problem = replace(problem, goal=goal, clean=clean, verdicts=Verdicts.none(threat.x, clean))
         return problem[where(clean.isfinite().all(1) & threat.x.sum(1).isfinite())]
+
+    def clean_outputs(self, rows: list[int], problem: Problem) -> Tensor:
+        if not all(row in self._clean for row in rows):
+            self._clean |= zip(rows, self.oracle.outputs(problem.x, problem.rows), strict=True)
+        return torch.stack([self._clean[row] for row in rows])
 
     def _request(self, count: int) -> Request:
         rows, target = torch.arange(count, device=self.v.device), self.settings.targets
@@ -210,5 +251,5 @@ class Fitter:
         )
 
     def _threat(self, inputs: Tensor) -> Threat:
-        x = inputs.to(self.classifier.device, working_dtype(inputs))
+        x = inputs.to(self.network.device, working_dtype(inputs))
         return make_threat(x.flatten(1), None, self.settings)
