@@ -79,6 +79,9 @@ class AttackConfig:
             )
         if method is None:
             method = task.usual_method(eps is not None) if task else "once"
+            # To arrive, several outputs must agree, which one gradient seldom brings about.
+            if task and task.separate_outputs and others.get("targets") is not None:
+                method = "tight"
         name, chosen = find_method(method)
         if others.get("survive") is not None:
             others["survive"] = Processing.parse(others["survive"])

@@ -40,17 +40,21 @@ EPOCH = "Epoch {}: loss {:.3f}, clean {:.1%}, robust {:.1%}"
 
 
 def attack(options: given.AttackOptions, data_title: str | None = None) -> None:
-    resolve = partial(
-        AttackConfig.resolve, options.method, options.norm, options.eps, options.steps,
-        values.parse_options(options.options), **method_settings(options),
-        survive=parse_survive(options.survive),
-    )  # fmt: skip
-    settings = resolve()  # refuses what it can before the model is fetched
+    shared = method_settings(options) | {"survive": parse_survive(options.survive)}
+    search = options.norm, options.eps, options.steps, values.parse_options(options.options)
+    # What can be refused is refused before the model is fetched. That may yet choose the method.
+    if options.method or options.task:
+        settings = AttackConfig.resolve(options.method, *search, **shared)
+    else:
+        norm = options.norm or "linf"
+        settings = AttackConfig.resolve("tight", norm, options.eps, None, {}, **shared)
     if options.full_size and not settings.levels:
         raise InputError("--full-size goes through an 8-bit loader; leave --levels none out.")
     with job_of("attack", options, settings.task) as job:
         job.data_title = data_title or job.data_title
-        run_attack(job, settings if settings.task or not job.task else resolve(task=job.task))
+        run_attack(
+            job, AttackConfig.resolve(options.method, *search, **shared | {"task": job.task})
+        )
     show(job)
 
 

@@ -7,6 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from yoao.core.bypass import with_gradient_of
 from yoao.core.outputs import spread
 from yoao.core.samples import row_digests
 
@@ -98,6 +99,18 @@ def soft_maximum(values: Tensor, temperature: Tensor | None) -> Tensor:
     if temperature is None:
         return values.amax(1)
     return temperature * (values / temperature[:, None]).logsumexp(1)
+
+
+def all_within(excesses: Tensor, temperature: Tensor | None) -> Tensor:
+    """The margin of a goal that needs every excess under 0: the largest one.
+
+    Without a temperature, each pulls in proportion to itself, so one step serves them all.
+    """
+    largest = soft_maximum(excesses, temperature)
+    if temperature is not None or not excesses.requires_grad:
+        return largest
+    pull = excesses.clamp(min=0).norm(dim=1).where(largest > 0, largest)
+    return with_gradient_of(largest, pull)
 
 
 def column(values: Tensor, places: Tensor) -> Tensor:

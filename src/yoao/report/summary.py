@@ -136,7 +136,7 @@ def circumstances(manifest: Mapping[str, Any]) -> list[tuple[str, str]]:
         ("Data", manifest["data"]),
         ("Preprocessing", manifest["preprocessing"]),
         ("Normalisation", manifest["normalization"]),
-        ("Method", f"{settings['method']} ({options})"),
+        ("Method", settings["method"] + f" ({options})" * bool(options)),
         ("Goal", manifest.get("goal", goal)),
         ("Threat", f"{settings['norm']}, {budget}, {extent}{grid}"),
         *([("Survives", settings["survive"])] if "survive" in settings else []),

@@ -41,7 +41,8 @@ class Exhibits:
 def as_stored(content: dict[str, Any]) -> dict[str, Any]:
     if "pictures" not in content:
         return content
-    return {"pictures": {title: encoded(p.cpu()) for title, p in content["pictures"].items()}}
+    pictures = content["pictures"].items()  # Each may have kept the axis of its one row.
+    return {"pictures": {title: encoded(p.flatten(0, -3).cpu()) for title, p in pictures}}
 
 
 def shown(exhibits: Iterable[Exhibit]) -> dict[str, Any]:

@@ -53,7 +53,7 @@ def manifest(
         "preprocessing": data.preprocessing if isinstance(data, ImageSet) else "none",
         "normalization": "mean {}, deviation {}".format(*statistics)
         if statistics
-        else "none declared: the model is given plain pixels",
+        else "none declared: the model is given the inputs as they are",
         **({"zero-shot": [files.class_names, files.prompt]} if files.class_names else {}),
         "settings": plain(settings),
         **environment(classifier.device, files.arguments),

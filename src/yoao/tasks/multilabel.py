@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from yoao.core.errors import InputError
-from yoao.core.goals import Goal, soft_maximum
+from yoao.core.goals import Goal, all_within
 from yoao.core.network import Model, Network, Normalize
 from yoao.core.samples import as_tensor
 from yoao.core.task import Request, Task
@@ -101,7 +101,7 @@ class TagGoal(Goal):
     def margin(self, output: Tensor, temperature: Tensor | None = None) -> Tensor:
         if self.wanted is None:
             return super().margin(output, temperature)
-        return self.guarded(soft_maximum(self.missed(output, self.wanted), temperature))
+        return self.guarded(all_within(self.missed(output, self.wanted), temperature))
 
     def loss(self, output: Tensor) -> Tensor:
         """The binary cross-entropy, or if untargeted its logarithm, which is never flat."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from yoao.core.errors import InputError
-from yoao.core.goals import Goal, soft_maximum
+from yoao.core.goals import Goal, all_within, soft_maximum
 from yoao.core.network import Model, Network, Normalize
 from yoao.core.samples import as_tensor
 from yoao.core.task import Request, Task
@@ -53,8 +53,10 @@ class ValueGoal(Goal):
     def margin(self, output: Tensor, temperature: Tensor | None = None) -> Tensor:
         """Only the nearer of an output's boundaries pulls, since the two would cancel."""
         aim = self.values if self.wanted is None else self.wanted
-        excess = soft_maximum(magnitude(output - aim) - self.tolerance, temperature)
-        return self.guarded(excess if self.targeted else -excess)
+        excesses = magnitude(output - aim) - self.tolerance
+        if self.targeted:
+            return self.guarded(all_within(excesses, temperature))
+        return self.guarded(-soft_maximum(excesses, temperature))
 
     def loss(self, output: Tensor) -> Tensor:
         """The root mean square error, in tolerances."""

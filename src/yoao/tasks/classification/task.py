@@ -23,6 +23,7 @@ from yoao.tasks.classification.labels import of_labels
 from yoao.tasks.classification.normalization import better_normalization
 from yoao.tasks.classification.quirks import allow_for_quirks, refuse_values
 
+REGRESSOR = ", or if they are values, give task=Regression(tolerance) (--task regression)"
 USUAL_ACCURACY = 0.7  # Under it, other normalisations are worth their passes in any job.
 SURE_LOG_ODDS = -35  # Beyond this, the gradient of the cross-entropy rounds to 0.
 
@@ -175,5 +176,5 @@ def check_classes(name: str, classes: Tensor | None, count: int) -> None:
     if classes is not None and len(classes) and int(classes.max()) >= count:
         raise InputError(
             f"There is a {name} {int(classes.max())}, but the model has {count} classes; "
-            f"number them from 0 to {count - 1}."
+            f"number them from 0 to {count - 1}{REGRESSOR * (count == 2)}."
         )
