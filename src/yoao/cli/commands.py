@@ -27,9 +27,10 @@ from yoao.runs.compare import comparison_settings, run_comparison
 from yoao.runs.detect import run_detection
 from yoao.runs.evaluate import run_evaluation, why_not_passed
 from yoao.runs.job import Files, Job, JobConfig, started
+from yoao.runs.patch import for_job
 from yoao.runs.reports import rebuild_reports
 from yoao.runs.train import SCHEDULE, run_training
-from yoao.runs.universal import budget_of, read_perturbation, run_universal
+from yoao.runs.universal import budget_of, run_universal, saved_one
 from yoao.tasks.detection.precision import require_extra
 from yoao.tasks.detection.task import DetectionTask
 from yoao.training.config import TrainingConfig
@@ -119,13 +120,16 @@ def train(options: given.TrainOptions) -> None:
 
 
 def universal(options: given.UniversalOptions) -> None:
-    saved = read_perturbation(options.perturbation) if options.perturbation else None
-    eps = budget_of(saved, options.norm, options.eps, options.test, options.epochs)
-    shared = options.method, options.norm, eps, options.epochs
+    saved = saved_one(options.perturbation, options.patch, model_settings(options)["bounds"])
+    fitting = options.test, options.epochs
+    eps = budget_of(saved, options.norm, options.eps, *fitting, patch=options.patch)
+    shared = options.method, options.norm, eps, options.epochs, options.patch
     resolve = partial(UniversalConfig.resolve, *shared, **model_settings(options))
     resolve()  # refuses what it can before the model is fetched
     with job_of("universal", options) as job:
         config = resolve(targets=job.class_index(options.targets))
+        classes = [name for part in options.classes or () for name in part.split(",")] or None
+        config = for_job(job, config, options.goal, classes, options.threshold)
         test = job.on(options.test) if options.test else None
         run_universal(job, config, test, saved, str(options.perturbation))
     show(job)
@@ -162,9 +166,9 @@ def job_of(command: str, options: Any, task: Task | None = None) -> AbstractCont
         of_labels = options.image_column, options.label_column, options.label_offset
         own["columns"] = Columns(*of_labels, next(chosen), next(chosen), own.get("ranges"))
         own |= {"task": task, "class_names": parse_names(options.class_names)}
-    else:
+    if "goal" in own:
         del own["classes"]  # A detector's are those to attack.
-    own |= {"command": command, "detects": command == "detect" or bool(own.get("annotations"))}
+    own |= {"command": command, "detects": bool(own.get("goal") or own.get("annotations"))}
     own["files"] = Files(**{f.name: own[f.name] for f in fields(Files) if f.name in own})
     config = JobConfig(**{f.name: own[f.name] for f in fields(JobConfig) if f.name in own})
     return started(config, options.model, options.data, own.get("annotations") or own.get("labels"))

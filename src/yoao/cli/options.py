@@ -211,7 +211,7 @@ class TrainOptions(TaskOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class UniversalOptions(InputOptions):
-    """Fit one perturbation to many images, or try a saved one on other images and models."""
+    """Fit one perturbation or patch to many images, or try a saved one on others."""
 
     eps: Annotated[str | None, option("The budget, such as 10/255.", "E")] = None
     norm: Annotated[str, option("linf (the default) or l2.", "N")] = "linf"
@@ -219,6 +219,10 @@ class UniversalOptions(InputOptions):
     targets: Annotated[str | None, option("The class to arrive at.", "INDEX|NAME")] = None
     epochs: Annotated[int | None, option("Passes over the images.", "N")] = None
     test: Test = None
+    patch: Annotated[float | None, option("Fit a patch of this share of the area.", "SHARE")] = None
+    goal: Annotated[str | None, option("For your own adapter of a detector.", "vanish")] = None
+    classes: Annotated[list[str] | None, option("A detector's objects to hide.", "A,B")] = None
+    threshold: Annotated[float | None, option("A detector's; 0.5 by default.", "S")] = None
     perturbation: Annotated[Path | None, option("Score this one on all of --data.", "FILE")] = None
 
 

@@ -53,5 +53,5 @@ def write_report(folder: RunFolder) -> None:
         if not (folder.path / name / "report.html").exists():
             write_report(folder.part(name))
     if run.perturbation is not None:
-        universal.write_picture(run.perturbation, folder.path / "perturbation.png")
+        universal.write_picture(run.perturbation, folder.path / "perturbation.png", run.settings)
     write_page(folder.path / "report.html", page(run))

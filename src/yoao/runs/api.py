@@ -5,6 +5,7 @@ import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,7 +18,6 @@ from yoao.attacks.detection import detection_settings
 from yoao.core.diagnostics import Diagnostics
 from yoao.core.errors import AttackWarning, InputError
 from yoao.core.network import Model, Normalize
-from yoao.core.samples import as_tensor
 from yoao.core.task import Task
 from yoao.data.processing import Survive
 from yoao.data.scenes import are_annotations
@@ -31,10 +31,11 @@ from yoao.runs.detect import run_detection
 from yoao.runs.devices import Device
 from yoao.runs.evaluate import run_evaluation
 from yoao.runs.job import Job, JobConfig, started
+from yoao.runs.patch import for_job, locator
 from yoao.runs.reports import rebuild_reports
 from yoao.runs.results import Comparison, Detection, Evaluation, Result, Training, Universal
 from yoao.runs.train import run_training
-from yoao.runs.universal import budget_of, run_universal
+from yoao.runs.universal import budget_of, run_universal, saved_one
 from yoao.tasks.choice import shown_task
 from yoao.tasks.detection.goals import GoalName
 from yoao.tasks.detection.precision import require_extra
@@ -421,7 +422,11 @@ def universal(
     targets: int | None = None,
     epochs: int | None = None,
     test: Any = None,
-    perturbation: Tensor | None = None,
+    perturbation: Tensor | Place | None = None,
+    patch: float | None = None,
+    goal: Literal["vanish"] | None = None,
+    classes: ClassName | Sequence[ClassName] | None = None,
+    threshold: float | None = None,
     levels: Levels = "auto",
     bounds: tuple[float, float] | None = (0, 1),
     normalize: Normalize | None = None,
@@ -433,7 +438,7 @@ def universal(
     device: Device = None,
     progress: bool | None = None,
 ) -> Universal:
-    """Fit one perturbation that changes the class of as many inputs as it can.
+    """Fit one perturbation, or one patch, that changes the class of as many inputs as it can.
 
     Labels play no part. The arguments that are not listed here are those of `attack`.
 
@@ -448,20 +453,27 @@ def universal(
         epochs: Passes over the inputs. docs/universal.md gives the defaults.
         test: Inputs to score on. Without them, a fifth of `images` is held out.
         perturbation: Fit nothing, and score this one on all of `images`, in place of `eps`.
+            It is a tensor, or a run's perturbation.npy, or for a patch also its PNG.
+        patch: In place of `eps`, fit a patch that covers this share of each image, at a random
+            place. For a detector, it covers that share of each object, to make it vanish.
+        goal: "vanish" says that the model is your own adapter of a detector.
+        classes: For a detector, the objects to hide, by index or name. The default is all.
+        threshold: For a detector, the score above which a detection counts; 0.5 by default.
 
     Raises:
         InputError: The model, data or settings cannot be used. The message names the remedy.
     """
-    given = None if perturbation is None else as_tensor(perturbation, "perturbation").cpu()
+    given = saved_one(perturbation, patch, bounds)
     config = UniversalConfig.resolve(
-        method, norm, budget_of(given, norm, eps, test, epochs), epochs, targets=targets,
-        levels=levels, bounds=bounds, normalize=normalize, precision=precision,
+        method, norm, budget_of(given, norm, eps, test, epochs, patch=patch), epochs, patch,
+        targets=targets, levels=levels, bounds=bounds, normalize=normalize, precision=precision,
         batch_size=batch_size, seed=seed,
     )  # fmt: skip
-    running = out, overwrite, device, progress
+    running = out, overwrite, device, progress, goal is not None
     with job_of("universal", config.settings, model, images, labels, *running) as job:
+        config = for_job(job, config, goal, classes, threshold)
         done = run_universal(job, config, None if test is None else job.on(test), given, "Python")
-    return delivered(done)
+    return replace(delivered(done), _locate=locator(job, config))
 
 
 def report(*folders: Place, out: Place | None = None) -> Path:

@@ -11,7 +11,7 @@ from yoao.report.comparison import cells, shared_circumstances
 from yoao.report.detection import detection_circumstances, detection_headline
 from yoao.report.evaluation import evaluation_headline
 from yoao.report.summary import circumstances
-from yoao.report.universal import universal_headline
+from yoao.report.universal import universal_circumstances, universal_headline
 from yoao.store.run_folder import RunFolder
 
 
@@ -47,7 +47,9 @@ def digest_of(whole: RunFolder) -> Digest:
             lines = detection_circumstances(manifest)
             digest.rows = detection_headline(summary, manifest)
         case "universal":
-            lines, digest.rows = circumstances(manifest), universal_headline(summary)
+            lines, digest.rows = universal_circumstances(manifest), universal_headline(summary)
+            if "patch" in manifest["settings"]:
+                digest.files["Patch"] = folder.path / "perturbation.png"
         case "compare":
             lines, table = shared_circumstances(manifest), list(map(cells, summary["methods"]))
             digest.headings = list(table[0])

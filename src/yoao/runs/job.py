@@ -132,6 +132,8 @@ class Job:
         if files and self.device and (files.from_scratch or files.classes):
             renewed = renew(self.model, model, files.classes, files.from_scratch, config.seed)
             self.model = on_device(renewed, self.device)
+        if config.command == "universal" and is_detector(self.model):
+            self.config = config = replace(config, detects=True)
         if config.detects:
             self.model = adapted(self.model)
         elif files and is_detector(self.model):

@@ -16,6 +16,7 @@ from yoao.core.errors import InputError
 from yoao.core.figures import budget_text
 from yoao.core.records import OBJECT_COUNTS, Box
 from yoao.data.depth import SHALLOW
+from yoao.data.patches import applied, no_detector
 from yoao.evaluation.checks import Check
 from yoao.evaluation.config import EvaluationConfig
 from yoao.evaluation.verdict import judge
@@ -241,11 +242,27 @@ class Universal(View):
     count: int
     bounds: tuple[float, float] | None
     norm: str
-    eps: float
+    eps: float | None
     levels: int | None
+    patch: float | None = None  # its share of the area, if `perturbation` is a patch's pixels
+    _locate: Callable[[Any], list[Tensor]] | None = field(default=None, repr=False, compare=False)
 
-    def apply(self, images: Tensor) -> Tensor:
-        """The images with the perturbation added, within the bounds."""
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_locate": None}  # The detector stays behind.
+
+    def apply(self, images: Any, boxes: Sequence[Any] | None = None, *, seed: int = 0) -> Any:
+        """The images with the perturbation added, within the bounds, or with the patch on them.
+
+        Args:
+            images: A batch. For a patch they may have any size, and be a list.
+            boxes: For each image, (n, 4) corners of the objects that each get the patch. By
+                default it goes anywhere, or for a detector on the objects that it finds.
+            seed: For the patch's place, angle and size.
+        """
+        if self.patch and self.bounds:
+            locate = (self._locate or no_detector) if "goal" in self._run.settings else None
+            how = self.perturbation, self.patch, self.bounds, self.levels
+            return applied(images, *how, locate if boxes is None else boxes, seed)
         moved = images + self.perturbation.to(images.device)
         return moved.clamp(*self.bounds) if self.bounds else moved
 
@@ -328,7 +345,10 @@ def result_of(
         assert run.perturbation is not None
         rates, bounds = (summary["fooling_rate"], summary["noise_rate"]), run.settings["bounds"]
         count, bounds = summary["fooled"] + summary["not_fooled"], bounds and tuple(bounds)
-        return Universal(run.perturbation, *rates, count, bounds, **threat_of(run), _run=run)
+        own: dict[str, Any] = threat_of(run) | {"patch": run.settings.get("patch")}
+        return Universal(
+            run.perturbation, *rates, summary.get("objects", count), bounds, **own, _run=run
+        )
     if command == "evaluate":
         run = run if "accepted" in summary else judged_again(run)
         return evaluation_of(run, result_of(as_attack(run), inputs), nearest)
