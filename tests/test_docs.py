@@ -17,6 +17,7 @@ from torch import nn
 from torchvision.transforms.functional import pil_to_tensor, to_pil_image
 
 import detectors
+import task_files
 import toys
 import yoao
 from yoao.attacks import METHODS
@@ -71,6 +72,7 @@ def workplace(tmp_path, monkeypatch):
     Image.open("photos/0.png").save("cat.jpg")
     Path("truth.csv").write_text("pic,kind\n" + "\n".join(f"{n}.png,1" for n in range(12)))
     Path("nips2017/images.csv").write_text("id,label\n" + "\n".join(f"{n},1" for n in range(12)))
+    task_files.write(model(images))
     Path("coco").mkdir()
     truth = [{"boxes": torch.tensor([[1.0, 1, 6, 6]]), "labels": torch.tensor([0])}] * 4
     detectors.write_coco("coco/images", images[:4], truth, [(1, "person")])
@@ -134,7 +136,7 @@ def test_each_method_and_option_is_described():
 
 def test_a_new_attack_takes_one_file_and_one_line(workplace):
     shutil.copytree(ROOT / "src/yoao", "yoao")
-    source, _ = blocks(ROOT / "docs/architecture.md", "python")
+    (source,) = blocks(ROOT / "docs/architecture.md", "python")
     Path("yoao/attacks/signs.py").write_text(source)
     table = Path("yoao/attacks/__init__.py")
     table.write_text(table.read_text().replace("FILES = [", 'FILES = [\n    "signs",'))
