@@ -93,7 +93,9 @@ def full_size(name, device, count=30, draws=4):
 
     @torch.no_grad()
     def classes(pictures):
-        return network(torch.stack([transform(p.convert("RGB")) for p in pictures]).to(device)).argmax(1)
+        return network(
+            torch.stack([transform(p.convert("RGB")) for p in pictures]).to(device)
+        ).argmax(1)
 
     with tempfile.TemporaryDirectory() as home:
         (photos := Path(home) / "photos").mkdir()

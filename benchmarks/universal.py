@@ -121,17 +121,17 @@ def patches(target, entrants, device):
     yield "noise", f"{targeted_rate(model, test, noise, target, device):.0%}", ""
 
 
-def hiding(device, epochs=12):
+def hiding(device, epochs=8):
     """DETR sees the photos at a short side of 320, where its own 800 takes six times as long."""
     detector = yoao.load_model("hf:facebook/detr-resnet-50").to(device)
     detector.processor.size = type(detector.processor.size)(shortest_edge=320, longest_edge=533)
     files = sorted((zoo.data_root() / "coco" / "images").iterdir())
     photos = [pil_to_tensor(Image.open(file).convert("RGB")).to(device) / 255 for file in files]
     options = {"patch": 0.2, "epochs": epochs, "test": photos[12:]}
-    fitted, seconds = timed(partial(yoao.universal, detector, photos[:12], **options), device)
-    yield "Fitted to 12, tested on 8", "Objects", "Vanish", "Under noise", "Seconds"
+    fitted = yoao.universal(detector, photos[:12], **options)
+    yield "Fitted to 12, tested on 8", "Objects", "Vanish", "Under noise"
     rates = f"{fitted.fooling_rate:.0%}", f"{fitted.noise_rate:.0%}"
-    yield "a fifth of each box", fitted.count, *rates, f"{seconds:.0f}"
+    yield "a fifth of each box", fitted.count, *rates
 
 
 def beside_art(target, our_epochs, art_epochs):

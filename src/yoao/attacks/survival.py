@@ -12,6 +12,7 @@ from yoao.attacks.method import Method
 from yoao.attacks.once import MARGIN_GRADIENT
 from yoao.attacks.treated import survival_of, treating
 from yoao.core.errors import InputError
+from yoao.core.feed import Feed
 from yoao.core.goals import Output
 from yoao.core.norms import dot, unit
 from yoao.core.problem import Problem
@@ -20,6 +21,7 @@ from yoao.core.result import Result
 from yoao.core.rows import where
 from yoao.core.verify import Survival, verify
 from yoao.data.processing import Processing
+from yoao.tasks.segmentation.goal import PixelGoal
 
 OWN_FORMS: dict[str, Any] = {"once": lasting.once, "tight": lasting.tight, "anneal": lasting.spend}
 AVERAGED = 4  # draws for each gradient of a published method, which has no memory of earlier ones
@@ -114,7 +116,12 @@ def measured(problem: Problem, points: Tensor, processing: Processing) -> Tensor
 
 def check(chunk: Problem, processing: Processing) -> None:
     processing.check(chunk.oracle.shape, chunk.threat.bounds)
-    if processing.warps and "Segmentation" in type(chunk.goal).__name__:
+    if isinstance(getattr(chunk.oracle.network.resize, "__self__", None), Feed):
+        raise InputError(
+            "survive does not take features with ranges of their own, or whole numbers; give one "
+            "range as bounds, or put the processing into the model."
+        )
+    if processing.warps and isinstance(chunk.goal, PixelGoal):
         raise InputError(
             "A crop, a turn or a change of perspective moves the pixels away from their labels, "
             "which would pass for an attack; for segmentation, leave them out of survive."

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-REMEDY = "the option survive makes examples that last"
+REMEDY = "--survive (survive= in Python) makes examples that last"
 
 
 def survival_figures(
