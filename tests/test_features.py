@@ -179,6 +179,7 @@ def test_a_table_of_features_from_the_command(command, style):
         ("a,b,town,label\n1,2,Ulm,0\n3,4,Bonn,1", "town is 'Ulm'"),
         ("a;b;label\n1,234;2;0\n3,500;4;1", "decimals or thousands"),
         ("a;b;label\n1,5;2;0\n3.25;4;1", "line 3.*decimal commas"),
+        ("id,a,b,label\np,1,2,0\nq,3,4,1\nTotal,4,6,1", "line 4.*no input"),
         ("a,b,label\n1,2,0.5\n3,4,1.25", "--task"),
     ],
 )
@@ -186,6 +187,13 @@ def test_an_unclear_table_is_refused_with_its_line(tmp_path, text, message):
     (path := tmp_path / "table.csv").write_text(text)
     with pytest.raises(yoao.InputError, match=message):
         yoao.load_data(path)
+
+
+def test_a_model_that_names_its_features_gets_them_in_its_order(tmp_path):
+    (path := tmp_path / "table.csv").write_text("b,note,a,y\n−1.5,x,2,0\n3,z,4,1", "utf-8")
+    model = nn.Linear(2, 2)
+    model.feature_names = ["a", "b"]
+    assert yoao.load_data(path, model)[0][0].tolist() == [2, -1.5]
 
 
 def test_splits_limits_and_arrays_keep_the_ranges_of_all_rows(tmp_path):

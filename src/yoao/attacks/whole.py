@@ -48,8 +48,8 @@ def rounded_well(problem: Problem, points: Tensor, gradients: bool = True) -> Te
             u = best.points[rows]
             output, gradient = live.margin_gradient(u)
         else:
-            u, output, gradient = live.x, live.clean, live.first_gradient
-            gradient = live.margin_gradient(u)[1] if gradient is None else gradient
+            u, output, known = live.x, live.clean, live.first_gradient
+            gradient = live.margin_gradient(u)[1] if known is None else known
         gain = live.goal.margin(output) - dot(gradient, u - live.x)
         try_gains(live, rows, best, -gradient, gain)
         if number and not len(rows := rows[best.score[rows] < before]):

@@ -41,7 +41,8 @@ EPOCH = "Epoch {}: loss {:.3f}, clean {:.1%}, robust {:.1%}"
 
 
 def attack(options: given.AttackOptions, data_title: str | None = None) -> None:
-    shared = method_settings(options) | {"survive": parse_survive(options.survive)}
+    shared = method_settings(options)
+    shared["survive"] = parse_survive(options.survive)
     search = options.norm, options.eps, options.steps, values.parse_options(options.options)
     # What can be refused is refused before the model is fetched. That may yet choose the method.
     if options.method or options.task:

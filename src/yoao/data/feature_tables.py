@@ -29,6 +29,7 @@ from yoao.data.tables import (
 from yoao.data.truths import TRUTH_COLUMNS, truth_in
 
 ID_COLUMNS = "id", "name", "index", "", "unnamed0"  # The last two are what pandas writes.
+TOTALS = "total", "totals", "grandtotal", "sum", "mean", "average"
 ROWS_SEEN = 30
 LARGEST_EXACT = 2**24  # of the whole numbers in single precision
 
@@ -84,6 +85,8 @@ def feature_splits(sheet: Sheet, columns: Columns, labelled: bool) -> Splits:
     if texts := [column for column in chosen if not sheet.is_numeric(column)]:
         sheet.refuse(0, texts[0], "which is no number; encode it, or leave it out of --features")
     names = sheet.cells(ids[0]) if ids else []
+    if names and key(names[-1]) in TOTALS:  # It would pass for an input, and widen every range.
+        sheet.refuse(len(names) - 1, ids[0], "so the row is no input; delete it")
     names = names if all(names) and len({*names}) == len(sheet.rows) else []
     data = from_features(
         path, sheet.numbers(chosen), [sheet.names[k] for k in chosen], columns, names,

@@ -87,7 +87,7 @@ def load(path: Path, labels: Path | None, columns: Columns, request: Request) ->
         splits = named.named_splits(name, columns.label_offset)
     else:
         path, split = path_and_split(path)
-        splits = find_splits(path, labels, columns, bool(request.truth))
+        splits = find_splits(path, labels, columns, request)
     data = chosen(path, splits, replace(request, split=request.split or split))
     if (
         request.truth and data.labels is not None
@@ -98,11 +98,14 @@ def load(path: Path, labels: Path | None, columns: Columns, request: Request) ->
     return data
 
 
-def find_splits(path: Path, labels: Path | None, columns: Columns, other_task: bool) -> Splits:
+def find_splits(path: Path, labels: Path | None, columns: Columns, request: Request) -> Splits:
     suffix, offset = "" if path.is_dir() else path.suffix.lower(), columns.label_offset
     unwanted = bool(labels and str(labels).lower() == "none" and not labels.exists())
     if suffix in TABLE_SUFFIXES and (unwanted or not labels):
         if sheet := feature_sheet(path, columns):
+            own = getattr(request.model, "feature_names", None)
+            if own is not None and not columns.features:
+                columns = replace(columns, features=list(map(str, own)))
             return feature_splits(sheet, columns, not unwanted)
     elif columns.features or columns.extras:
         raise InputError(f"{path} is no table of features; leave --features and --extras out.")
@@ -115,7 +118,7 @@ def find_splits(path: Path, labels: Path | None, columns: Columns, other_task: b
     labels = labels and located(labels)
 
     def labelled_by(table: Path, root: Path) -> Splits:
-        if other_task:
+        if request.truth:
             return value_table_splits(table, root, columns)
         return table_splits([table], root, columns)
 
@@ -134,6 +137,6 @@ def find_splits(path: Path, labels: Path | None, columns: Columns, other_task: b
     ids = [name for name in found if not name.lower().endswith(".parquet")]
     if shards := [name for name in sorted({*found} - {*ids}) if name.count("/") < PARQUET_WITHIN]:
         return parquet_splits(path, shards, columns)
-    if other_task and ids:  # Class folders are not its truth, and a table has to be named.
+    if request.truth and ids:  # Class folders are not its truth, and a table has to be named.
         return {name: partial(unlabelled, path, part) for name, part in by_path(ids).items()}
     return idx_splits(sorted(path.iterdir()), offset) or folder_splits(path, ids, columns)

@@ -170,7 +170,10 @@ def read_text(path: Path) -> str:
     if path.suffix.lower() in WORKBOOK_SUFFIXES:
         raise InputError(f"{path} is a workbook; save its sheet as CSV.")
     # File names are no prose, so none may be turned down as looking garbled.
-    found = from_bytes(path.read_bytes(), cp_isolation=ENCODINGS, threshold=math.inf).best()
+    fitting = from_bytes(path.read_bytes(), cp_isolation=ENCODINGS, threshold=math.inf)
+    # Any bytes are Windows-1252, and a few signs among numbers do not tell it from UTF-8.
+    found = next((m for m in fitting if m.encoding == "utf_8" and "\0" not in str(m)), None)
+    found = fitting.best() if found is None else found
     if found is None:
         raise InputError(f"{path} is not UTF-8, UTF-16 or Windows-1252 text; save it as CSV UTF-8.")
     return re.sub(r"\r\n?", "\n", str(found))

@@ -89,6 +89,8 @@ def listed_tags(
 ) -> Truth:
     """From each input's tags, by name or by index, to rows of 0 and 1."""
     every = [str(tag) for tags in lists for tag in tags]
+    if not every:
+        raise InputError(f"{place} lists no tag at all; name the column that has them.")
     index, names = class_indices(every, every, request.model, shape, place, "label")
     count = count_classes(request.model, shape) or max(index.values(), default=0) + 1
     if (most := max(index.values(), default=0)) >= count:

@@ -1,7 +1,7 @@
 """Tags: a sigmoid for each output, any number of which may be on."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from yoao.core.bypass import LAYERS, name_of
 from yoao.core.errors import InputError
 from yoao.core.goals import Goal, all_within
 from yoao.core.network import Model, Network, Normalize
@@ -26,6 +27,24 @@ FIRST_WIDTH, LAST_WIDTH = 1.0, 0.15  # of the soft count of wrong tags, as a sha
 TAGS_NAMED = 6
 
 
+class LastLayer(LastSquash):
+    """Also keeps what the last linear layer gave, since that is never a probability."""
+
+    wanted = False
+    linear: Tensor | None = None
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        output = super().__torch_function__(func, types, args, kwargs)
+        if name_of(func) in LAYERS and self.wanted:
+            self.linear = output.detach().clone()  # A sigmoid may follow in place.
+        return output
+
+    def gave(self, scores: Tensor) -> bool:
+        return self.linear is not None and self.linear.flatten().equal(scores.flatten())
+
+
 class Tagger(Network):
     """Gives a logit for each tag, whether the model returns those or their sigmoids."""
 
@@ -35,14 +54,17 @@ class Tagger(Network):
     def __call__(self, inputs: Tensor) -> Tensor:
         if self.outputs == "logits":
             return super().__call__(inputs)
-        with LastSquash() as squash:
+        with LastLayer() as squash:
+            squash.wanted = self.outputs == "auto"
             scores = self.answer(inputs)
         # What went into the sigmoid has a gradient where the sigmoid itself is saturated.
         logits = squash.input_of(scores)
         exact = logits is not None and logits.sigmoid().allclose(scores, equal_nan=True)
         outside = bool(((scores < 0) | (scores > 1 + 1e-6)).any())
         if self.outputs == "auto":
-            self.outputs = "logits" if outside else self._squashed(scores, exact)
+            self.outputs = (
+                "logits" if outside or squash.gave(scores) else self._squashed(scores, exact)
+            )
         if self.outputs == "logits":
             return scores.to(inputs.dtype)
         if outside:
@@ -160,7 +182,7 @@ class Multilabel(Task):
             if values.shape[1] != tags:
                 raise InputError(
                     f"The {role} have {values.shape[1]} tags, but the model has {tags}; "
-                    "give a 0 or a 1 for each of its outputs."
+                    "it is multi-label, so give a 0 or a 1 for each of its outputs."
                 )
             return (2 * values - 1).nan_to_num(0).to(clean)
 
@@ -185,8 +207,8 @@ class Multilabel(Task):
         tags = tags.reshape(len(tags), -1).float()
         if len(odd := tags[(tags != 0) & (tags != 1) & ~tags.isnan()]):
             raise InputError(
-                f"The {role} hold {float(odd[0]):g}, but tags are rows of 0 and 1, with NaN for "
-                "one that does not count; turn class indices or −1 into such rows."
+                f"The {role} hold {float(odd[0]):g}, but a multi-label model's tags are rows of 0 "
+                "and 1, with NaN for one that does not count; turn indices or −1 into such rows."
             )
         if role == "targets" and tags.isnan().all(1).any():
             raise InputError("A row of the targets is all NaN; ask for at least one tag.")
