@@ -14,7 +14,7 @@ from entrants import timed
 
 EPS = 10 / 255
 SHARE, DEGREES, ART_BATCH = 0.1, 20, 4
-TOASTER = 859  # the target of Brown et al. 2017
+TOASTER, RETRIEVER = 859, 207  # the target of Brown et al. 2017, and one that no tuning has seen
 SIDES = (0.85 * SHARE) ** 0.5, (1.15 * SHARE) ** 0.5  # of a patch, as shares of the image's
 
 
@@ -142,6 +142,7 @@ def beside_art(target, our_epochs, art_epochs):
 
 BENCHMARKS = {
     "universal/patch": beside_art(TOASTER, (2, None), 20),
+    "universal/patch-dog": beside_art(RETRIEVER, (4, None), 20),
     "universal/patch-detector": hiding,
     "universal/default": partial(compare, ["default"], 5000, 10_000),
     "universal/art": partial(compare, ["one-epoch", "deepfool", "once", "art"], 300, 2000),
