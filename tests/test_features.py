@@ -109,6 +109,12 @@ def test_extras_follow_their_rows_through_chunks_and_bind_a_run(tmp_path, monkey
         yoao.attack(model, x, y, task=task, extras=extras | {"shift": -shifts}, out=tmp_path)
 
 
+def test_extras_are_refused_where_their_rows_have_no_order():
+    loader = torch.utils.data.DataLoader(rows(), 4, shuffle=True)
+    with pytest.raises(yoao.InputError, match="shuffle=False"):
+        yoao.attack(Scores(), loader, bounds=(LOWS, HIGHS), extras={"bonus": torch.zeros(20)})
+
+
 def test_a_data_frame_names_its_features():
     frame = pytest.importorskip("pandas").DataFrame(rows().numpy(), columns=NAMES)
     bounds = frame.min(), frame.max()

@@ -143,6 +143,11 @@ def test_targets_are_arrived_at():
     assert values.success.all() and (model(values.adversarial) - wanted).abs().max() < 0.02
 
 
+def test_a_tolerance_that_no_input_can_exceed_is_no_failure_of_the_attack():
+    found = yoao.evaluate(toys.linear(), toys.images(4), task=Regression(50), eps=0.01)
+    assert found.reliable and found.robust_accuracy == 1
+
+
 def test_a_small_tolerance_on_a_large_value_is_not_swallowed():
     model, x = toys.linear(classes=1), toys.images()
     result = yoao.attack(lambda u: 5000 + 50 * model(u), x, task=Regression(2), method="tight")

@@ -98,11 +98,15 @@ def all_on_grid(data: ImageSet) -> bool:
     return whole_levels or all(lie_on_grid(x, data.bounds, data.levels) for x in stream)
 
 
-def refuse_shuffling(data: Any) -> None:
-    if isinstance(data, loading.DataLoader) and any(
+def is_shuffled(data: Any) -> bool:
+    return isinstance(data, loading.DataLoader) and any(
         isinstance(sampler, SHUFFLERS)
         for sampler in (data.sampler, getattr(data.batch_sampler, "sampler", None))
-    ):
+    )
+
+
+def refuse_shuffling(data: Any) -> None:
+    if is_shuffled(data):
         raise InputError(
             "A shuffled DataLoader gives its inputs in a new order each time, so the run could "
             "not be resumed; pass its dataset, or a loader with shuffle=False."

@@ -117,7 +117,7 @@ RULES = {
         "Unbounded attack", "void", "survived although the whole range was allowed",
         "The attack fails on this model, or the model never changes its answer. Give a "
         "differentiable `substitute` of it.",
-        skipped="a mask or the lack of bounds rules it out, or no input was left",
+        skipped="a mask, the task or the lack of bounds rules it out, or no input was left",
     ),
     "plateau": Rule(
         "Larger budget, no more harm", "doubt", "came no nearer at four times the budget",

@@ -110,6 +110,8 @@ class Evaluator(Runner):
         if len(problem) and not self.task.accuracy:
             search = self._within_budgets if self.plan.budgets else self._without_budget
             search(problem, breaks, found)
+        if not self.task.classifies:  # Its goal may lie beyond all that the range allows.
+            found.counts = {key: n for key, n in found.counts.items() if "/unbounded@" not in key}
         worst, totals = None, dict[str, Totals]()
         if self.task.graded and self.plan.budgets and not self.settings.survive:
             worst = self._worst_cases(chunk, attacked, breaks, found, totals)

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from yoao.attacks.build import all_targets
 from yoao.attacks.config import AttackConfig
 from yoao.attacks.runner import Runner
 from yoao.core.ensemble import models_in
@@ -26,7 +27,7 @@ from yoao.data.arrays import read_npy
 from yoao.data.classes import is_index, look_up
 from yoao.data.coco import Annotations
 from yoao.data.encoded import Request
-from yoao.data.given import all_on_grid, as_image_set, from_frame, refuse_shuffling
+from yoao.data.given import all_on_grid, as_image_set, from_frame, is_shuffled, refuse_shuffling
 from yoao.data.imageset import ImageSet, class_names_of
 from yoao.data.indexed import Indexed
 from yoao.data.load import load_for
@@ -146,6 +147,7 @@ class Job:
             self.input_device = self.device
         if not (self.task or config.detects or config.command == "universal"):
             self.task = shown_task(self.model, data, labels)
+        self._shuffled = is_shuffled(data)
         learning = config.command in ("train", "universal")
         self._read(data, labels, files.limit if files else None, learning)
         self.names = class_names_of(self.model, self.data)
@@ -277,8 +279,14 @@ class Job:
             if self.config.files or (same_range and all_on_grid(data)):
                 levels = data.levels
         targets = (self._targets if self.truth else self.class_index)(settings.targets)
-        settings = settings.for_features()
-        return replace(settings, targets=targets, substitute=substitute, levels=levels)
+        settings = replace(settings, targets=targets, substitute=substitute, levels=levels)
+        each = self.truth and (rows := all_targets(settings)) is not None and len(rows) > 1
+        if self._shuffled and (settings.extras or each):
+            raise InputError(
+                "A shuffled DataLoader would meet the extras or targets of other inputs; pass its "
+                "dataset, or a loader with shuffle=False."
+            )
+        return settings.for_features()
 
     def _with_features(self, settings: AttackConfig) -> AttackConfig:
         """What a table tells of its features, where the caller has not said otherwise."""
