@@ -204,7 +204,20 @@ def returning(network, part):
 def test_a_network_passed_in_python_tells_its_task(build, task):
     x = toys.images(2, (3, 32, 32))
     with pytest.raises(yoao.InputError, match=task):
-        yoao.attack(build(), x)
+        yoao.attack(build(), x, task=yoao.tasks.Classification())
+
+
+@pytest.mark.parametrize(
+    ("build", "column"),
+    [
+        (lambda: resnet(problem_type="multi_label_classification"), "wrong_tags"),
+        (lambda: timm.create_model("test_resnet", num_classes=0), "cosine"),
+        (lambda: hf.ViTModel(vit(image_size=32).config), "cosine"),
+    ],
+)
+def test_a_network_that_tells_its_task_is_attacked_as_that(build, column):
+    result = yoao.attack(build(), toys.images(2, (3, 32, 32)), method="fgsm")
+    assert column in result.figures
 
 
 def test_scores_built_on_such_a_network_are_attacked():
