@@ -22,11 +22,11 @@ from yoao.tasks import Embedding, Segmentation
 SUBJECTS = {
     "dino": (
         segmenters.dino_segmenter, partial(segmenters.coco, [10, 12, 14, 16]), 0.5 / 255,
-        {"step": 0.1, "alma": {}},
+        {"step": 0.25, "alma": {}},
     ),
     "hardened": (
         segmenters.hardened_segmenter, partial(segmenters.digit_maps, 32), 0.15,
-        {"step": 0.25, "alma": {"lr_init": 0.1}},
+        {"step": 0.5, "alma": {"lr_init": 0.1, "ρ_init": 1.0}},
     ),
 }  # fmt: skip
 

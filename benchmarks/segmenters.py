@@ -1,5 +1,7 @@
 """Two segmenters that are fitted here, with their data. Each function is also a SPEC."""
 
+import json
+
 import numpy as np
 import torch
 from PIL import Image
@@ -82,6 +84,10 @@ def coco(rows):
 def dino_segmenter():
     """The head is fitted to eight random crops of each of the 20 photos."""
     model = DinoSegmenter().eval()
+    coco = json.loads((zoo.data_root() / "coco" / "annotations.json").read_text())
+    names = {category["id"]: category["name"] for category in coco["categories"]}
+    used = sorted({entry["category_id"] for entry in coco["annotations"]})
+    model.class_names = ["background", *(names[key] for key in used)]
     if not (file := zoo.RESULTS / "dino_head.safetensors").exists():
         torch.manual_seed(0)
         crops = [

@@ -101,8 +101,8 @@ def test_verification_accuracy_is_the_closed_forms():
     assert evaluation.robust_accuracy == pytest.approx(float(holds.float().mean()))
     assert evaluation.metrics == pytest.approx({
         "verification_accuracy": float(holds.float().mean()),
-        "false_rejects": float((~holds[same]).float().mean()),
-        "false_accepts": float((~holds[~same]).float().mean()),
+        "false_reject_rate": float((~holds[same]).float().mean()),
+        "false_accept_rate": float((~holds[~same]).float().mean()),
     })  # fmt: skip
 
 

@@ -115,7 +115,7 @@ def test_targets_are_a_class_or_a_region(budget):
     assert whole.success.all() and (toys.classes(model, whole.adversarial) == 2).all()
     region = torch.full((8, 8), 255).index_fill(0, torch.tensor([2, 3]), 1)
     part = yoao.attack(model, images, targets=region, **options)
-    assert part.metrics["at_target"] == 1
+    assert part.metrics["target_rate"] == 1
     assert (toys.classes(model, part.adversarial)[:, 2:4] == 1).all()
     assert part.adversarial[:, :, 4:].equal(images[:, :, 4:])
 

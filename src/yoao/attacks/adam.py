@@ -12,7 +12,7 @@ from yoao.core.problem import Problem
 from yoao.core.rows import where
 
 # The step sizes fall in a line from the first to the second, in budgets.
-STEP_SIZES = {"linf": (0.7, 0.05), "l2": (1.0, 0.05), "l1": (0.5, 0.03)}
+STEP_SIZES = {"linf": (1.5, 0.08), "l2": (1.5, 0.05), "l1": (0.7, 0.03)}
 SMOOTHING = 0.5  # at first. It fades, so that the last steps follow the exact gradient.
 
 

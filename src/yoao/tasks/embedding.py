@@ -130,7 +130,9 @@ class Comparing(Task):
     ) -> dict[str, Tensor]:
         if goal.shown is None or goal.shown.ndim != 4 or goal.shown.shape[1] not in (1, 3):
             return {}
-        return {"Compared with": goal.shown[0].expand(3, -1, -1)}
+        image = goal.shown[0].expand(3, -1, -1)
+        low, high = image.min().clamp(max=0), image.max().clamp(min=1)  # if it is in other units
+        return {"Compared with": (image - low) / (high - low)}
 
 
 @dataclass(frozen=True)
@@ -288,8 +290,8 @@ class Verification(Comparing):
         rejected, accepted, refused, let_in = totals["pairs"].tolist()
         shares = {
             "verification_accuracy": (accepted + refused, rejected + let_in),
-            "false_rejects": (rejected, accepted),
-            "false_accepts": (let_in, refused),
+            "false_reject_rate": (rejected, accepted),
+            "false_accept_rate": (let_in, refused),
         }
         return {name: some / (some + rest) for name, (some, rest) in shares.items() if some + rest}
 

@@ -30,6 +30,7 @@ WARMTHS = 0.1, 0.012  # of the margin, as shares of the goal's scale
 # that was past the boundary. After a failure it rises by half the rate.
 RATES, GAIN, MOST_FALL = (0.03, 0.008), 0.3, 0.2
 GROWTH, MOST_GROWTH = 0.03, 0.15  # until the first success; it is the faster the longer that takes
+SHORTER, LONGER = 0.7, 1.05  # factors on the stride
 LATE = 0.7  # the progress from which the model is asked where the tuned view is unsure
 SMOOTHING = 0.5  # at first
 
@@ -40,6 +41,8 @@ class Search(Rows):
     u: Tensor
     radius: Tensor
     seen: Tensor  # whether the goal has been reached
+    margin: Tensor  # at the last step
+    stride: Tensor  # a factor on the step size
 
 
 def shrinking(problem: Problem, *, steps: int | None = None) -> Tensor:
@@ -48,7 +51,8 @@ def shrinking(problem: Problem, *, steps: int | None = None) -> Tensor:
     norm, whole = problem.threat.norm, problem.threat.has_whole_distances
     grain = 1.0 if isinstance(norm, L0) else problem.threat.level
     live, points = problem, problem.x.clone()
-    search = Search(problem.all_rows(), problem.x, best.score, best.score < 0)
+    far = best.score.clone()
+    search = Search(problem.all_rows(), problem.x, far, far < 0, far, torch.ones_like(far))
     for number in range(steps):
         progress, scale = number / max(steps - 1, 1), live.goal.scale(live.clean)
         points[search.rows] = point = live.threat.project(search.u)
@@ -64,6 +68,9 @@ def shrinking(problem: Problem, *, steps: int | None = None) -> Tensor:
             sure[rows] = margin[rows] < 0
         best.offer(search.rows, Best(point, distance.where(sure, torch.inf)))
         search.seen = search.seen | (margin < 0)
+        # Steps that are too long also keep the goal off, and would grow with the ball for ever.
+        stalled, search.margin = ~search.seen & (margin >= search.margin), margin
+        search.stride = (search.stride * torch.where(stalled, SHORTER, LONGER)).clamp(max=1)
 
         if not number:
             search.radius = first_radius(live.threat, margin, gradient).clamp(min=grain)
@@ -71,9 +78,10 @@ def shrinking(problem: Problem, *, steps: int | None = None) -> Tensor:
         radius = radius.minimum(widest(live.threat)).clamp(min=grain)
         if whole:  # Only a whole level or entry less is any better.
             radius = radius.minimum(best.score[search.rows] - grain)
+        length = between(STEP_SIZES[norm.name], progress) * search.stride
         move = moments.step(gradient, number, live.threat, search.u, radius[:, None])
         stretch = 1 if isinstance(norm, L0) else (radius / search.radius)[:, None]
-        u = live.x + stretch * (search.u - live.x) + between(STEP_SIZES[norm.name], progress) * move
+        u = live.x + stretch * (search.u - live.x) + length[:, None] * move
         search.u, search.radius = within(live.threat, u, radius), radius
         if len(left := where(radius > grain / 2)) < len(radius):
             if not len(left):

@@ -15,8 +15,9 @@ IGNORED = -1
 # Temperatures are shares of an image's mean margin. These were tuned on other images than the
 # benchmarks', on a linear head on DINOv2 and on a hardened convolutional network.
 FIRST_WARMTH, LAST_WARMTH = 0.15, 0.007  # of the soft count, over a search
+FIRST_TAIL, LAST_TAIL = 1.25, 2.0  # Late in a search, the sure pixels are given up.
 USUAL_WARMTH = 0.1  # for the methods that have no schedule
-BALANCE = 0.5  # the power of its class's area that a pixel's weight is divided by
+BALANCE = 0.35  # the power of its class's area that a pixel's weight is divided by
 NEARLY_ALL = 0.9  # the share from which the borders between classes matter
 HANDICAP = 15  # of the classes that an image holds, in temperatures over COLD
 COLD = 0.012  # where a search for the least norm ends, and its gradient is the margins' own
@@ -63,7 +64,7 @@ class PixelGoal(Goal):
         return self.guarded(self._last_needed(output, temperature))
 
     def loss(self, output: Tensor) -> Tensor:
-        return self._soft_count(output, USUAL_WARMTH)
+        return self._soft_count(output, USUAL_WARMTH, FIRST_TAIL)
 
     def harm(self, output: Tensor) -> Tensor:
         """The share of the pixels that have changed sides, weighted as in the soft count."""
@@ -72,7 +73,8 @@ class PixelGoal(Goal):
         return (self.weights * (ahead == self.targeted)).sum(1)
 
     def soft_harm(self, output: Tensor, progress: float) -> Tensor:
-        return self._soft_count(output, FIRST_WARMTH * (LAST_WARMTH / FIRST_WARMTH) ** progress)
+        warmth = FIRST_WARMTH * (LAST_WARMTH / FIRST_WARMTH) ** progress
+        return self._soft_count(output, warmth, FIRST_TAIL + (LAST_TAIL - FIRST_TAIL) * progress)
 
     def valid(self, output: Tensor) -> Tensor:
         return output.sum(1).isfinite()
@@ -111,20 +113,21 @@ class PixelGoal(Goal):
         warmer = (temperature / (COLD * self.usual_margin)).sqrt()
         return with_gradient_of(last[:, 0], pixels.pull(weights, warmer * temperature))
 
-    def _soft_count(self, output: Tensor, warmth: float) -> Tensor:
+    def _soft_count(self, output: Tensor, warmth: float, tail: float) -> Tensor:
         """Of the pixels that have changed sides, up to a constant.
 
-        A pixel at margin m pulls with σ(2m/T) / (1 + m⁺/T). A sigmoid's pull would die out on both
-        sides, and leave the sure pixels be; the cross-entropy's is spent on those already lost.
-        The value, −T·log(1 + softplus(2m/T) / 2), has nearly that slope.
+        A pixel at margin m pulls with σ(2m/T) / (1 + m⁺/T)^tail. A sigmoid's pull would die out on
+        both sides, and leave the sure pixels be; the cross-entropy's is spent on those that are
+        lost already, or out of reach. The value has nearly that slope.
         """
         temperature = warmth * self.usual_margin
         pixels = Pixels.of(output, self.aim, self.targeted)
         z = pixels.margins() / temperature[:, None]
-        value = -temperature * (self.weights * F.softplus(z, beta=2).log1p_()).sum(1)
+        left = (1 + F.softplus(z, beta=2)) ** (1 - tail)
+        value = temperature / (tail - 1) * (self.weights * left).sum(1)
         if not output.requires_grad:
             return value
-        pulls = self.weights * (2 * z).sigmoid_() / (1 + z.clamp(min=0))
+        pulls = self.weights * (2 * z).sigmoid_() / (1 + z.clamp(min=0)) ** tail
         return with_gradient_of(value, -pixels.pull(pulls, temperature))
 
 

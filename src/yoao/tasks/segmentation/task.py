@@ -42,6 +42,7 @@ class Segmentation(Task):
     ignore: int = 255
 
     graded, accuracy, searched_by = True, "pixel_accuracy", "adam-pgd"
+    searched_steps = 40  # Fewer leave more pixels right than 300 steps of CosPGD do.
 
     def __post_init__(self) -> None:
         if not (isinstance(self.share, Real) and 0 < self.share <= 1):
@@ -149,7 +150,7 @@ class Segmentation(Task):
     def figures(self, goal: PixelGoal, output: Tensor) -> dict[str, Tensor]:
         found, maps = (
             goal.classes(output),
-            {"pixel_accuracy": goal.truth, "at_target": goal.targets},
+            {"pixel_accuracy": goal.truth, "target_rate": goal.targets},
         )
         return {
             name: (found == aim).sum(1) / (aim != IGNORED).sum(1).clamp(min=1)
@@ -177,7 +178,7 @@ class Segmentation(Task):
         overlaps = (right / (true + found - right))[true > 0]
         figures = {"pixel_accuracy": right.sum() / true.sum(), "miou": overlaps.mean()}
         if "aimed" in totals:
-            figures["at_target"] = totals["hit"].double() / totals["aimed"]
+            figures["target_rate"] = totals["hit"].double() / totals["aimed"]
         return {name: float(value) for name, value in figures.items()}
 
     def words(self, goal: PixelGoal, output: Tensor, names: Sequence[str]) -> list[str]:
