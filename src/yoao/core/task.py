@@ -47,6 +47,7 @@ class Task(ABC):
     accuracy: ClassVar[str | None] = None
     separate_outputs: ClassVar[bool] = False  # Its gaps have unlike slopes, which `tight` weighs.
     searched_by: ClassVar[str | None] = None  # the method that looks for the worst points
+    searched_steps: ClassVar[int | None] = None  # at an effort of 1, in place of that method's own
 
     @abstractmethod
     def goal(self, clean: Output, request: Request) -> Goal:

@@ -68,7 +68,7 @@ def worsen(
 
 def searches(problem: Problem, task: Task, effort: float) -> list[Tensor]:
     if task.searched_by:
-        return [by_method(problem, task.searched_by, effort)]
+        return [by_method(problem, task.searched_by, task.searched_steps, effort)]
     if (own := task.search(problem, effort)) is not None:
         return [own]
     steps = math.ceil(STEPS * math.sqrt(effort))
@@ -79,10 +79,10 @@ def searches(problem: Problem, task: Task, effort: float) -> list[Tensor]:
     return [first, *(raise_harm(problem, start, steps) for start in others)]
 
 
-def by_method(problem: Problem, name: str, effort: float) -> Tensor:
+def by_method(problem: Problem, name: str, steps: int | None, effort: float) -> Tensor:
     method = METHODS[name]
     options = {option: parameter.default for option, parameter in method.options.items()}
-    options["steps"] = math.ceil(options["steps"] * effort)
+    options["steps"] = math.ceil((steps or options["steps"]) * effort)
     options |= {"early_stop": False} if "early_stop" in options else {}
     if first := method.first_gradient:
         gradient = problem.gradient(problem.x, first.loss, smoothing=first.smoothing)[1]
