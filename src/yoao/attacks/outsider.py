@@ -25,7 +25,7 @@ from yoao.core.threat import Threat
 
 # Under so many queries, the tests of the model would take too large a share of them.
 FEWEST_TO_EXAMINE = 20
-EXAMINED_ROWS = 4
+EXAMINED_ROWS, IDENTIFYING_ROWS = 4, 8
 SUBSTITUTE_GRADIENTS = 30  # roughly, for an input, to decide whether tuning a substitute pays
 
 
@@ -63,6 +63,11 @@ class Outsider:
     def examines(self) -> bool:
         return not self.transfers and (self.cap or math.inf) >= FEWEST_TO_EXAMINE
 
+    @property
+    def asks_for_hybrids(self) -> bool:
+        """A run folder knows a model that gives labels by those. All runs count them alike."""
+        return self.examines and self.network.labels_only
+
     def set_up(self, oracle: Oracle, x: Tensor, count: int | None) -> Oracle | None:
         """On the run's first inputs. None leaves the set-up to the runner."""
         if not self.active:
@@ -94,6 +99,9 @@ class Outsider:
         if self.examines:
             x = threat.x[:EXAMINED_ROWS].nan_to_num(0, 0, 0)
             self.task.examine(limited, x, request, self.evaluates)
+        if self.asks_for_hybrids and not start:
+            x = threat.x[:IDENTIFYING_ROWS].nan_to_num(0, 0, 0)
+            limited.draw(hybrids(x, oracle.shape), torch.arange(len(x), device=x.device))
         if self.network.coupling:
             limited.batch_size = 1
         return limited
@@ -148,6 +156,12 @@ class Outsider:
                     f"The substitute has {width} classes, but there is a class {most}; "
                     "choose one with the model's classes."
                 )
+
+
+def hybrids(x: Tensor, shape: torch.Size) -> Tensor:
+    """Each input with one half from another. They are valid, and good models disagree on them."""
+    first_half = torch.arange(x.shape[1], device=x.device) % shape[-1] < shape[-1] / 2
+    return x.where(first_half, x.roll(1, 0))
 
 
 def visiting(device: torch.device) -> Any:

@@ -55,11 +55,15 @@ class Queries:
 
     def __init__(self, problem: Problem) -> None:
         self.problem, self.rows, self.best = problem, problem.all_rows(), Best.none(problem.x)
+        self.output = problem.clean.clone()  # at the best points
 
     def ask(self, points: Tensor) -> tuple[Tensor, Tensor, Output]:
         """For the rows still open afterwards: their places in `points`, points and output."""
         output = self.problem.judge(points := self.problem.threat.project(points))
-        self.best.offer(self.rows, trials := by_margin(self.problem, points, output))
+        trials = by_margin(self.problem, points, output)
+        lower = where(trials.score < self.best.score[self.rows])
+        self.output[self.rows[lower]] = output[lower]
+        self.best.offer(self.rows, trials)
         left = where((trials.score >= 0) & (queries_left(self.problem) > 0))
         self.problem, self.rows = self.problem[left], self.rows[left]
         return left, points[left], output[left]

@@ -42,16 +42,22 @@ class Slope(Rows):
 
 def score(problem: Problem) -> Tensor:
     """Runs until the goal is reached or the queries are spent. A failure keeps its best point."""
+    return scored(problem).best.points
+
+
+def scored(problem: Problem) -> Queries:
     queries, directions = Queries(problem), Directions(problem)
-    if len(can_ask(problem)) < len(problem):
-        return problem.x
+    queries.rows = can_ask(problem)
+    queries.problem = problem[queries.rows]
+    if not len(queries.rows):
+        return queries
     slope = first_slope(queries, directions)
     guess = FIRST_GUIDED_SLOPE if directions.substitutes else FIRST_SLOPE
     slopes = torch.ones_like(problem.x[:, 0]).index_copy(0, queries.rows, unit(slope.normal)[1])
     responses, asked = Responses(directions, guess * slopes, problem.x.shape[1]), 0
     while len(queries.rows):
         slope = probe(queries, directions, responses, slope, (asked := asked + 1) % STRAIGHT > 0)
-    return queries.best.points
+    return queries
 
 
 def first_slope(queries: Queries, directions: Directions) -> Slope:

@@ -4,7 +4,8 @@ import hashlib
 import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from copy import copy
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import torch
@@ -19,6 +20,7 @@ from yoao.core.rows import where
 
 Entry = tuple[bytes, Tensor]  # a query's key, and its answer
 MARKS = 1, 1.5, 2, 3, 5, 7  # times each power of ten: the queries at which progress is recorded
+MOST_QUERIES = 2**31  # where there is no cap
 LONGEST_ANSWER = 2**16  # that is kept. A segmenter's would fill the disk.
 
 
@@ -71,6 +73,7 @@ class QueryOracle(Oracle):
         self.ledger, self.cap, self.start = ledger, cap, start
         self.substitutes: Sequence[Oracle] = ()
         self.chunk: Problem | None = None  # once it has had its clean pass
+        self.ends: Tensor | None = None  # the count at which a stage stops, for each row
         self.verdicts = 1  # for each row, that are still to be taken after the search
         marks = {round(mark * 10**power) for power in range(8) for mark in MARKS}
         self.marks = torch.tensor(sorted(n for n in marks | {cap or 1} if n <= (cap or 0))).long()
@@ -84,7 +87,7 @@ class QueryOracle(Oracle):
                 f"queries={self.cap} does not cover the clean pass, the checks and the verdict, "
                 f"each of which takes up to {2 * VOTES} on a model whose answers vary; raise it."
             )
-        if not self.ledger.open_journal:
+        if not (self.ledger.open_journal and self.network.tunable):  # A detector's is no tensor.
             return super().draw(x, rows)
         parts = zip(x.split(self.batch_size), rows.split(self.batch_size), strict=True)
         return torch.cat([self._paying_once(*part) for part in parts])
@@ -110,11 +113,24 @@ class QueryOracle(Oracle):
 def queries_left(problem: Problem) -> Tensor:
     """How many more points of each row a search may ask about, leaving enough for the verdict."""
     oracle = problem.oracle
-    if not isinstance(oracle, QueryOracle) or oracle.cap is None:
-        return torch.full_like(problem.rows, torch.iinfo(torch.int32).max)
+    spent = oracle.cost.forwards[problem.rows]
+    left = torch.full_like(spent, MOST_QUERIES)
     each, verdict = (DRAWS, VOTES) if oracle.network.randomised else (1, 1)
-    left = oracle.cap - oracle.verdicts * verdict - oracle.cost.forwards[problem.rows]
+    if isinstance(oracle, QueryOracle) and oracle.cap:
+        left = oracle.cap - oracle.verdicts * verdict - spent
+    if isinstance(oracle, QueryOracle) and oracle.ends is not None:
+        left = left.minimum(oracle.ends[problem.rows] - spent)
     return left.clamp(min=0) // each
+
+
+def within_queries(problem: Problem, queries: int) -> Problem:
+    """For a stage of a longer search, which may take so many of the queries that are left."""
+    plain = problem.oracle
+    oracle = (
+        copy(plain) if isinstance(plain, QueryOracle) else QueryOracle(plain, Ledger(), None, 0)
+    )
+    oracle.ends = plain.cost.forwards + queries
+    return replace(problem, oracle=oracle)
 
 
 def can_ask(problem: Problem) -> Tensor:

@@ -1,10 +1,15 @@
 """What the cascade can do with forward passes alone."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
+from yoao.attacks.decision import decision
 from yoao.attacks.margin_pgd import Closest, full_step, judged
 from yoao.attacks.queries import search_randomly
+from yoao.attacks.score import scored
+from yoao.core.ledger import within_queries
 from yoao.core.norms import Linf
 from yoao.core.problem import Problem
 
@@ -51,6 +56,15 @@ def pushed(problem: Problem, points: Tensor, share: float) -> Tensor:
     )
 
 
+def by_scores(problem: Problem, queries: int) -> Closest:
+    found = scored(within_queries(problem, queries))
+    return Closest.at(problem, found.best.points, found.output)
+
+
+def by_labels(problem: Problem, queries: int) -> Closest:
+    return judged(problem, decision(within_queries(problem, queries)))
+
+
 def by_differences(problem: Problem, start: Closest, rounds: int) -> Closest:
     """Measures the Jacobian entry by entry, and steps to the nearest rival's linear boundary."""
     best = start[problem.all_rows()]
@@ -73,11 +87,16 @@ def by_differences(problem: Problem, start: Closest, rounds: int) -> Closest:
 
 def differences(one: Problem, u: Tensor) -> tuple[Tensor, Tensor]:
     """The gaps at one point, and their slope along each entry: (entries, boundaries)."""
-    threat, entries = one.threat, u.shape[1]
+    threat, entries = replace(one.threat, eps=None, radii=None), u.shape[1]
+    u = threat.project(u)
     # Two levels of an 8-bit image pass any rounding. Each step goes to the side that has room.
-    step = threat.span / 128 if threat.bounds else threat.radius / 8
+    step = threat.span / 128 if threat.bounds else one.threat.radius / 8
     steps = step * (torch.where(u > sum(threat.bounds) / 2, -1, 1) if threat.bounds else 1 + 0 * u)
-    points = torch.cat([u, u + steps[0].diag().to(u)])
-    many = one.repeated(entries + 1)
+    if threat.is_discrete:
+        least = threat.level if threat.spacing is None else threat.spacing
+        steps = steps.sign() * steps.abs().clamp(min=least)
+    many = one.within(threat).repeated(entries + 1)
+    points = many.threat.project(torch.cat([u, u + steps[0].diag().to(u)]))
+    steps = (points[1:] - u).diagonal()[None]
     gaps = many.goal.gaps(many.oracle.outputs(points, many.rows))
     return gaps[:1], ((gaps[1:] - gaps[:1]) / steps.T).nan_to_num(0, 0, 0)

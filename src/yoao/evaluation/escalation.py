@@ -3,6 +3,7 @@
 A test that fails brings in further search. What is recorded is the doubt that is left after it.
 """
 
+import math
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,10 +16,11 @@ from yoao.core.errors import InputError
 from yoao.core.front_end import FAITHFUL, stand_in_for
 from yoao.core.network import Network
 from yoao.core.norms import NORMS, dot, unit
+from yoao.core.problem import Problem
 from yoao.core.rows import where
 from yoao.core.threat import Threat
-from yoao.evaluation.black_box import MOST_DIFFERENCES, push_windows
-from yoao.evaluation.cascade import Cascade, accounted
+from yoao.evaluation.black_box import MOST_DIFFERENCES, by_labels, by_scores, push_windows
+from yoao.evaluation.cascade import QUERYING, Cascade, accounted
 from yoao.evaluation.checks import MASKED_SHARE
 from yoao.tasks.classification.classifier import Classifier
 from yoao.tasks.classification.heads import RULED_OUT, Unsquash
@@ -31,6 +33,7 @@ MASKING_ROWS = 12  # spread over four times as many of the closest survivors
 MASKED_GAIN = 1e-3
 FEW_LEVELS = 8  # as a whole budget
 SHORT_STEP, KEPT_SHARE = 0.05, 0.4  # of the budget; of the fall that the gradient promises for it
+SCORE_QUERIES, LABEL_QUERIES = 500, 3000  # for a row
 SAME_DIRECTION = 0.99  # a cosine
 
 
@@ -48,6 +51,8 @@ class Escalation:
         lost = not gradients or self.fails("misleading") or self.fails("unstable")
         if lost and self.problem.x.shape[1] <= MOST_DIFFERENCES and not cascade.randomised:
             cascade.with_estimated_gradients()
+        if not gradients:
+            self.with_queries()
         if (suspect or cascade.more > 1) and not cascade.broken.all():
             before = cascade.best.score.clone()
             late = cascade.without_gradients(from_scratch=lost)
@@ -60,6 +65,22 @@ class Escalation:
                 self.try_larger_budgets(gradients)
         for check, (rows, failed) in self.left.items():
             cascade.diagnostics.record(check + self.at, self.problem.rows[rows], failed)
+
+    def with_queries(self) -> None:
+        """`score`, and `decision` for the rows whose scores nothing has moved."""
+
+        def scores(problem: Problem, _rows: Tensor, _rivals: Tensor, length: float) -> Closest:
+            return by_scores(problem, math.ceil(SCORE_QUERIES * length))
+
+        def labels(problem: Problem, _rows: Tensor, _rivals: Tensor, length: float) -> Closest:
+            return by_labels(problem, math.ceil(LABEL_QUERIES * length))
+
+        cascade = self.cascade
+        if self.problem.threat.radii is None:
+            cascade.attack("score", QUERYING, scores)
+            flat = cascade.best.score >= 1
+            if flat.sum() > MASKED_SHARE * (~cascade.broken).sum():
+                cascade.attack_rows("decision", where(flat), labels)
 
     def with_gradients(self) -> bool:
         """Takes each source of gradients that there is cause for. Says if they are suspect."""
