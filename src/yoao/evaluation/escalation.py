@@ -172,6 +172,7 @@ class Escalation:
         threat = self.problem.threat
         # Within a few levels of a grid, rounding is what holds a gradient step back.
         coarse = torch.as_tensor(threat.radius < FEW_LEVELS * threat.level).flatten()
+        coarse = coarse | (threat.spacing is not None)  # So it does with whole-number features.
         rows = where((after < before) & ~(coarse.to(after.device) & (threat.norm.name != "linf")))
         led = (before - after > (1 - before).clamp(min=0.01))[rows]
         self.left["masked"] = rows, led & (led.sum() > 1)
