@@ -20,7 +20,7 @@ from yoao.core.goals import Output
 from yoao.core.ledger import queries_left
 from yoao.core.norms import TINY, Linf, dot, unit
 from yoao.core.problem import Problem
-from yoao.core.rows import Rows
+from yoao.core.rows import Rows, where
 
 # Shares of the lead at x are the unit of these. They were chosen on CIFAR-10 networks.
 SWAY = 0.05  # by which a probe is meant to move the margin
@@ -119,7 +119,7 @@ def probe(
         t = t * (wanted / got.clamp(min=TINY)).clamp(0.5, 3)
     points = rounded_at_random(threat, aside + t[:, None] * delta)
     reached, output = search.ask(rows, points)
-    plane.output[reached] = output[reached]
+    plane.output[where(reached)] = output[where(reached)]
 
     # The answer is the sign of ⟨normal, δ⟩ − 1 plus two unknown terms, each taken to be normal:
     # the error of the plane's distance, and its tilt times the move along z.

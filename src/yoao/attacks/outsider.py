@@ -99,6 +99,8 @@ class Outsider:
         if self.examines:
             x = threat.x[:EXAMINED_ROWS].nan_to_num(0, 0, 0)
             self.task.examine(limited, x, request, self.evaluates)
+            # Small batches test fewer rows, which must not change what is left for the search.
+            limited.withheld[: len(x)] = cost.forwards[0] - cost.forwards[: len(x)]
         if self.asks_for_hybrids and not start:
             x = threat.x[:IDENTIFYING_ROWS].nan_to_num(0, 0, 0)
             limited.draw(hybrids(x, oracle.shape), torch.arange(len(x), device=x.device))

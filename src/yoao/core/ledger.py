@@ -73,6 +73,7 @@ class QueryOracle(Oracle):
         self.ledger, self.cap, self.start = ledger, cap, start
         self.substitutes: Sequence[Oracle] = ()
         self.chunk: Problem | None = None  # once it has had its clean pass
+        self.withheld = torch.zeros_like(self.cost.forwards)  # from each row's cap
         self.ends: Tensor | None = None  # the count at which a stage stops, for each row
         self.verdicts = 1  # for each row, that are still to be taken after the search
         marks = {round(mark * 10**power) for power in range(8) for mark in MARKS}
@@ -117,7 +118,7 @@ def queries_left(problem: Problem) -> Tensor:
     left = torch.full_like(spent, MOST_QUERIES)
     each, verdict = (DRAWS, VOTES) if oracle.network.randomised else (1, 1)
     if isinstance(oracle, QueryOracle) and oracle.cap:
-        left = oracle.cap - oracle.verdicts * verdict - spent
+        left = oracle.cap - oracle.verdicts * verdict - spent - oracle.withheld[problem.rows]
     if isinstance(oracle, QueryOracle) and oracle.ends is not None:
         left = left.minimum(oracle.ends[problem.rows] - spent)
     return left.clamp(min=0) // each
