@@ -21,7 +21,7 @@ from yoao.core.problem import Problem
 from yoao.core.rows import Rows
 
 GUIDED_QUERIES = 4  # on the substitutes' word alone. Later ones gain little.
-# The tangent of the turn: so many times the slope to expect, against the model's own, within limits.
+# The tangent of the turn: so many times the expected slope over the normal's, within limits.
 TURN, LEAST_TURN, MOST_TURN = 5.0, 0.45, 1.5
 FIRST_SLOPE, FIRST_GUIDED_SLOPE = 1.0, 0.06  # against the model's own
 # Variances, as shares of that which a turn causes: of the level's drift, and of the model's bends.

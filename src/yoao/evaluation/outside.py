@@ -61,19 +61,19 @@ def search_from_outside(
     search = OutsideSearch(problem, queries, plan.effort, found)
     budgets = [eps for eps in plan.budgets if eps]
     if problem.oracle.network.labels_only or not plan.budgets:
-        for eps in budgets[:1]:
-            search.by_transfer(eps)
+        if least := min(budgets, default=None):
+            search.by_transfer(least)
         if budgets or not plan.budgets:
-            search.by_labels(search.beyond(eps := min(budgets, default=None)), eps)
+            search.by_labels(search.beyond(least), least)
     else:
         for eps in reversed(budgets):
             search.by_scores(eps)
             search.rows = where(search.is_within(eps))
     randomised = torch.full_like(problem.rows, problem.oracle.network.randomised, dtype=torch.bool)
     found.record("randomised", problem.rows, randomised)
-    for eps in reversed(plan.budgets or [None]):
-        rows = where(search.is_within(eps))
-        take(rows, search.points[rows], eps or 0, [search.stage[row] for row in rows.tolist()])
+    for limit in reversed(plan.budgets or [None]):
+        rows = where(search.is_within(limit))
+        take(rows, search.points[rows], limit or 0, [search.stage[row] for row in rows.tolist()])
 
 
 class OutsideSearch:
