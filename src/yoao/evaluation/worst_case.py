@@ -19,7 +19,8 @@ from yoao.core.problem import Problem
 from yoao.core.task import Task
 from yoao.evaluation.black_box import pushed
 
-STEPS, QUERIES, SMOOTHING = 16, 400, 0.5
+STEPS, QUERIES, SMOOTHING = 24, 400, 0.5
+LATER_START = 0.35  # Later searches start harder, which suits other inputs than the softest does.
 WIDEST_WINDOW = 0.6
 SAMPLE = 4  # inputs, for the test of the gradients
 SHORT_STEP, KEPT_SHARE = 0.05, 0.4  # of the budget; of the rise that the gradient promises for it
@@ -76,7 +77,7 @@ def searches(problem: Problem, task: Task, effort: float) -> list[Tensor]:
     # An error can grow in either direction, and the way that is steeper at x need not go further.
     others = [2 * problem.x - first]
     others += [problem.x + noise(problem) for _ in range(round(math.sqrt(effort)) - 1)]
-    return [first, *(raise_harm(problem, start, steps) for start in others)]
+    return [first, *(raise_harm(problem, start, steps, LATER_START) for start in others)]
 
 
 def by_method(problem: Problem, name: str, steps: int | None, effort: float) -> Tensor:
@@ -90,15 +91,16 @@ def by_method(problem: Problem, name: str, steps: int | None, effort: float) -> 
     return method.run(problem, **options)
 
 
-def raise_harm(problem: Problem, start: Tensor, steps: int) -> Tensor:
+def raise_harm(problem: Problem, start: Tensor, steps: int, begun: float = 0.0) -> Tensor:
     """Steps up the soft harm that fall along a cosine. Gives each row's worst iterate."""
     best, (first, last) = Best.none(problem.x), STEP_SIZES[problem.threat.norm.name]
     best.score = best.score.double()
 
     def gradient(step: Step) -> Passes:
         done, point = step.number / steps, problem.threat.project(step.u)
+        hardness = begun + (1 - begun) * done
         output, slope = problem.gradient(
-            point, lambda goal, z: goal.soft_harm(z, done), smoothing=SMOOTHING * (1 - done)
+            point, lambda goal, z: goal.soft_harm(z, hardness), smoothing=SMOOTHING * (1 - done)
         )
         best.offer(step.rows, Best(point, Worst.at(problem, point, output).score))
         return output, slope

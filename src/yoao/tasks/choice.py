@@ -56,6 +56,8 @@ def shown_task(model: Any, data: Any, labels: Any) -> Task | None:
         own = task_named_by(model.network if isinstance(model, Pretrained) else model)
     if own:
         return with_settings(class_named(own), {})
+    if isinstance(labels, Path) and labels.expanduser().is_dir():  # a map for each image
+        return tasks.Segmentation()
     truth = first_truth(data, labels)
     if truth is None or truth.ndim < 2 or truth.numel() == len(truth):
         return None

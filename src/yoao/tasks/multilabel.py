@@ -23,7 +23,9 @@ from yoao.tasks.classification.softmax import LastSquash
 
 Outputs = Literal["auto", "logits", "probabilities"]
 SURELY_PROBABILITIES = 24  # So many logits are not all between 0 and 1 by chance.
-FIRST_WIDTH, LAST_WIDTH = 1.0, 0.15  # of the soft count of wrong tags, as a share of each lead
+# Of the soft count, in usual leads: before a threshold, at first and at last, and past it.
+FIRST_WIDTH, LAST_WIDTH, LOST_WIDTH = 1.0, 0.15, 0.1
+NEARER_TAGS = 16  # Of many tags, most are far out of reach.
 TAGS_NAMED = 6
 
 
@@ -106,7 +108,7 @@ class TagGoal(Goal):
 
     truth: Tensor
     cuts: Tensor  # the logit of each tag's threshold
-    leads: Tensor  # how far each tag is from it at x
+    usual_lead: Tensor  # how far the nearer tags are from theirs at x
     wanted: Tensor | None = None
 
     @property
@@ -140,8 +142,9 @@ class TagGoal(Goal):
     def soft_harm(self, output: Tensor, progress: float) -> Tensor:
         """A soft count, which leaves out the tags that are lost already or out of reach."""
         width = FIRST_WIDTH * (LAST_WIDTH / FIRST_WIDTH) ** progress
-        leads = self.leads + self.leads.median(1, True).values / 2 + 1e-6
-        return (self.gaps(output) / (width * leads)).sigmoid().sum(1)
+        gaps = self.gaps(output) / self.usual_lead[:, None]
+        widths = torch.where(gaps < 0, width, LOST_WIDTH)
+        return (widths * (gaps / widths).sigmoid()).sum(1)
 
     def valid(self, output: Tensor) -> Tensor:
         return super().valid(output) & (self.truth != 0).any(1)
@@ -190,7 +193,8 @@ class Multilabel(Task):
             (clean > cuts).float() if request.labels is None else request.labels, "labels"
         )
         wanted = None if request.targets is None else sides(request.targets, "targets")
-        return TagGoal(truth, cuts.expand_as(clean), (clean - cuts).abs(), wanted)
+        leads = (clean - cuts).abs().topk(min(NEARER_TAGS, tags), largest=False).values
+        return TagGoal(truth, cuts.expand_as(clean), leads.median(1).values + 1e-6, wanted)
 
     def describe(self, targeted: bool) -> str:
         one = as_tensor(self.threshold, "thresholds").squeeze()
