@@ -93,7 +93,7 @@ def detect(options: given.DetectOptions) -> None:
     settings = detection_settings(
         options.goal, options.method, options.norm, options.eps, options.steps,
         values.parse_options(options.options), levels="auto", seed=options.seed,
-        survive=parse_survive(options.survive),
+        survive=parse_survive(options.survive), queries=options.queries,
     )  # fmt: skip
     box: Any = options.box
     box = box if box in (None, "top") else values.numbers(box, "--box", "top or 40,60,200,310")

@@ -75,11 +75,12 @@ class TaskOptions(InputOptions):
         list[str] | None, option("Such as tolerance=2.", "NAME=VALUE", TASK, "--task-option")
     ] = None
 
+    features: Annotated[str | None, option("The model's columns, in order.", "A,B", TABLES)] = None
+    ranges: Annotated[Path | None, option("A table of feature, low, high.", "FILE", TABLES)] = None
+
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions(TaskOptions):
-    features: Annotated[str | None, option("The model's columns, in order.", "A,B", TABLES)] = None
-    ranges: Annotated[Path | None, option("A table of feature, low, high.", "FILE", TABLES)] = None
     whole: Annotated[
         str | None, option("These stay whole; by default all that are.", "A,B|none", TABLES)
     ] = None
@@ -177,6 +178,7 @@ class DetectOptions(SearchOptions, JobOptions):
     ] = None
     threshold: Annotated[float, option("The score that counts; 0.5 by default.", "S", ATTACK)] = 0.5
     survive: Survive = None
+    queries: Annotated[int | None, option("A cap on each image's passes.", "N", ATTACK)] = None
     workers: Workers = 1
 
 

@@ -30,6 +30,7 @@ from yoao.evaluation import model_checks
 from yoao.evaluation.cascade import Cascade, accounted
 from yoao.evaluation.config import EvaluationConfig
 from yoao.evaluation.escalation import Escalation
+from yoao.evaluation.outside import met_from_outside, search_from_outside
 from yoao.evaluation.worst_case import Worst, worsen
 
 # The inputs that are ranked together. No device or batch size changes their number.
@@ -73,7 +74,7 @@ class Evaluator(Runner):
 
     @property
     def has_gradients(self) -> bool:
-        return not self.of_model["failed/no gradient"]
+        return not (self.outsider.active or self.of_model["failed/no gradient"])
 
     def chunk_size(self, entries: int) -> int:
         size = min(2 ** int(math.log2(max(BLOCK_ENTRIES // entries, 1))), BLOCK_ROWS)
@@ -101,13 +102,17 @@ class Evaluator(Runner):
 
     def solve(self, samples: Samples) -> Outcome:
         chunk = self.build_problem(samples)
+        found = Diagnostics(start=samples.start)
+        if self.outsider.active:
+            chunk = met_from_outside(chunk, replace(self.plan, settings=self.settings), found)
         attacked = chunk.attackable()
         problem = chunk[attacked]
-        found = Diagnostics(start=samples.start)
         found.add("ranked by distance", len(samples))
         nowhere = torch.full_like(problem.x[:, 0], math.inf, dtype=torch.float64)
         breaks = Breaks(problem.x.clone(), nowhere, [""] * len(problem))
-        if len(problem) and not self.task.accuracy:
+        if len(problem) and not self.task.accuracy and self.outsider.active:
+            search_from_outside(problem, self.plan, breaks.take, found)
+        elif len(problem) and not self.task.accuracy:
             search = self._within_budgets if self.plan.budgets else self._without_budget
             search(problem, breaks, found)
         if not self.task.classifies:  # Its goal may lie beyond all that the range allows.
@@ -258,7 +263,7 @@ class Evaluator(Runner):
         self, chunk: Problem, attacked: Tensor, breaks: Breaks, result: Result
     ) -> tuple[Result, Tensor | None]:
         """Each example on the files' grid where one there holds, and which those are."""
-        if self.settings.levels:
+        if self.settings.levels or self.outsider.active:
             stored = chunk.threat.levels == self.settings.stored_levels
             return result, result.success if stored else None
         if not self.feed.is_idle and self.settings.features:

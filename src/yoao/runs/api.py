@@ -295,6 +295,7 @@ def detect(
     targets: ClassName | None = None,
     mask: Tensor | Sequence[Tensor] | Literal["objects"] | None = None,
     threshold: float = 0.5,
+    queries: int | None = None,
     survive: Survive | None = None,
     levels: Levels = "auto",
     seed: int = 0,
@@ -330,8 +331,9 @@ def detect(
     """
     require_extra()
     settings = detection_settings(
-        goal, method, norm, eps, steps, options, levels=levels, seed=seed, survive=survive
-    )
+        goal, method, norm, eps, steps, options, levels=levels, seed=seed, survive=survive,
+        queries=queries,
+    )  # fmt: skip
     running = out, overwrite, device, progress
     with job_of("detect", settings, model, images, annotations, *running, detects=True) as job:
         task = DetectionTask.resolve(

@@ -58,6 +58,7 @@ def run_evaluation(job: Job, given: EvaluationConfig) -> Done:
             folder.finish(summary | figures(Diagnostics(**summary["findings"]), summary))
     # That search knows only the classes of the inputs that it takes again.
     searchable = runner.task.classifies and not (plan.settings.extras or plan.settings.survive)
+    searchable &= not runner.outsider.active  # It would ask beyond the cap.
     return replace(done, nearest=nearest if plan.budgets and searchable else None)
 
 
