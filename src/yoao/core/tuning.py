@@ -17,6 +17,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 CONVOLUTION = "input", "weight", "bias", "stride", "padding", "dilation", "groups"
+LINEAR = "input", "weight", "bias"
 BATCH_NORM = "input", "running_mean", "running_var", "weight", "bias", "training", "momentum", "eps"
 
 
@@ -53,24 +54,14 @@ class Convolution:
     uses: int = 0
     batch_norm: dict[str, Any] = field(default_factory=dict)
 
-    def weights(self, fold: bool, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
-        weight, bias = self.arguments["weight"].detach(), self.arguments.get("bias")
-        if fold:
-            norm = self.batch_norm
-            statistics = norm["running_mean"], norm["running_var"], norm["eps"]
-            weight, bias = nn.utils.fuse_conv_bn_weights(
-                weight, bias, *statistics, norm["weight"], norm["bias"]
-            )
-        weight = weight.detach().to(dtype, memory_format=torch.channels_last)
-        return weight, None if bias is None else bias.detach().to(dtype)
-
 
 class Recorder(TorchFunctionMode):
-    """Watches one pass for convolutions, and for those that feed nothing but a batch norm."""
+    """Watches one pass for its layers, and for convolutions that feed only a batch norm."""
 
     def __init__(self) -> None:
         super().__init__()
         self.convolutions: dict[int, Convolution] = {}  # by the id of the output
+        self.layers: list[dict[str, Any]] = []  # the arguments of those, and of linear layers
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -84,7 +75,10 @@ class Recorder(TorchFunctionMode):
                     if source := self.convolutions.get(id(part)):
                         source.uses += 1
         if func is F.conv2d:
-            self.convolutions[id(output)] = Convolution(named(CONVOLUTION, args, kwargs), output)
+            self.layers.append(named(CONVOLUTION, args, kwargs))
+            self.convolutions[id(output)] = Convolution(self.layers[-1], output)
+        elif func is F.linear:
+            self.layers.append(named(LINEAR, args, kwargs))
         elif func is F.batch_norm:
             arguments = named(BATCH_NORM, args, kwargs)
             source = self.convolutions.get(id(arguments["input"]))
@@ -94,41 +88,58 @@ class Recorder(TorchFunctionMode):
 
 
 @dataclass(frozen=True)
-class TunedWeights:
+class TunedLayer:
     original: Tensor  # held so that its id stays its own
     weight: Tensor
     bias: Tensor | None
     folded_mean: Tensor | None  # the running mean of the batch norm that was folded in
 
+    @classmethod
+    def of(cls, layer: dict[str, Any], norm: dict[str, Any], dtype: torch.dtype) -> "TunedLayer":
+        weight, bias = layer["weight"].detach(), layer.get("bias")
+        if norm:
+            statistics = norm["running_mean"], norm["running_var"], norm["eps"]
+            weight, bias = nn.utils.fuse_conv_bn_weights(
+                weight, bias, *statistics, norm["weight"], norm["bias"]
+            )
+        layout = torch.channels_last if weight.ndim == 4 else torch.preserve_format
+        weight = weight.detach().to(dtype, memory_format=layout)
+        bias = None if bias is None else bias.detach().to(dtype)
+        return cls(layer["weight"], weight, bias, norm.get("running_mean"))
+
+
+class UnseenBranchError(RuntimeError):
+    """The model uses a convolution's output in a way that the recorded pass did not show."""
+
 
 class TunedView(TorchFunctionMode):
-    """Convolutions with channels-last weights and folded batch norm, in bfloat16 if `half`."""
+    """Layers with channels-last weights and folded batch norm, in bfloat16 if `half`."""
 
     def __init__(self, recorder: Recorder, half: bool) -> None:
         super().__init__()
         self.half, self.holds = half, True
         self.doubt = 0.0  # how far its logits may be from the model's, as a share of their spread
-        self._weights: dict[int, TunedWeights] = {}
+        self._layers: dict[int, TunedLayer] = {}
         self._waiting: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
-        convolutions = recorder.convolutions.values()
-        calls = Counter(id(convolution.arguments["weight"]) for convolution in convolutions)
-        for convolution in convolutions:
-            original = convolution.arguments["weight"]
+        layers = recorder.layers
+        calls = Counter(id(layer["weight"]) for layer in layers)
+        norms = {id(c.arguments): c.batch_norm for c in recorder.convolutions.values() if c.uses == 1}
+        # bfloat16 cannot hold a change of one level, nor tell two near scores apart.
+        self._ends = {id(layer["weight"]) for layer in layers[:1] + layers[-1:]}
+        self._first = {id(layer["weight"]) for layer in layers[:-1][:1]}
+        for layer in layers:
             # Weights that are computed in each pass, or used twice, are left alone.
-            if isinstance(original, nn.Parameter) and calls[id(original)] == 1:
-                fold = bool(convolution.batch_norm) and convolution.uses == 1
-                # bfloat16 cannot hold a change of one level, so pixels meet full precision.
-                reads_pixels = convolution is next(iter(convolutions))
-                dtype = torch.bfloat16 if half and not reads_pixels else original.dtype
-                mean = convolution.batch_norm["running_mean"] if fold else None
-                tuned = TunedWeights(original, *convolution.weights(fold, dtype), mean)
-                self._weights[id(original)] = tuned
+            if isinstance(weight := layer["weight"], nn.Parameter) and calls[id(weight)] == 1:
+                dtype = torch.bfloat16 if half and id(weight) not in self._ends else weight.dtype
+                self._layers[id(weight)] = TunedLayer.of(layer, norms.get(id(layer), {}), dtype)
 
     @contextmanager
     def applied(self, device: torch.device) -> Iterator[None]:
         try:
             with self, torch.autocast(device.type, torch.bfloat16, enabled=self.half):
                 yield
+            if self._waiting:
+                raise UnseenBranchError
         finally:
             self._waiting.clear()
 
@@ -136,28 +147,32 @@ class TunedView(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func is F.conv2d:
-            arguments = named(CONVOLUTION, args, kwargs)
-            if tuned := self._weights.get(id(arguments["weight"])):
-                return self._convolve(arguments, tuned)
-        elif func is F.batch_norm:
+        if func is F.batch_norm:
             arguments = named(BATCH_NORM, args, kwargs)
-            waiting = self._waiting.pop(id(arguments["input"]), None)
+            waiting = self._waiting.get(id(arguments["input"]))
             if waiting and waiting[2] is arguments["running_mean"]:
-                return waiting[1]
+                return self._waiting.pop(id(arguments["input"]))[1]
+        elif func is F.conv2d or func is F.linear:
+            arguments = named(CONVOLUTION, args, kwargs)
+            if layer := self._layers.get(id(arguments["weight"])):
+                return self._apply(func, arguments, layer)
         return func(*args, **kwargs)
 
-    def _convolve(self, arguments: dict[str, Any], tuned: TunedWeights) -> Tensor:
-        arguments["weight"], arguments["bias"] = tuned.weight, tuned.bias
-        if self.half and tuned.weight.dtype != torch.bfloat16:
-            with torch.autocast(tuned.weight.device.type, enabled=False):
-                output = F.conv2d(**arguments | {"input": arguments["input"].float()})
+    def _apply(
+        self, func: Callable[..., Tensor], arguments: dict[str, Any], layer: TunedLayer
+    ) -> Tensor:
+        arguments["weight"], arguments["bias"] = layer.weight, layer.bias
+        if self.half and id(layer.original) in self._ends:
+            with torch.autocast(layer.weight.device.type, enabled=False):
+                output = func(**arguments | {"input": arguments["input"].float()})
+            # Or else the shortcuts would carry single precision on, and convert it at each block.
+            output = output.bfloat16() if id(layer.original) in self._first else output
         else:
-            output = F.conv2d(**arguments)
-        if tuned.folded_mean is None:
+            output = func(**arguments)
+        if layer.folded_mean is None:
             return output
         # The output already includes its batch norm, so it is released there. A branch that the
         # recorded pass did not take gets NaN in its place, and can never give a plausible answer.
         stand_in = output.new_full((), math.nan).expand_as(output)
-        self._waiting[id(stand_in)] = stand_in, output, tuned.folded_mean
+        self._waiting[id(stand_in)] = stand_in, output, layer.folded_mean
         return stand_in
