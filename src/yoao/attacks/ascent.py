@@ -49,8 +49,9 @@ def ascend(
             slope = problem.first_gradient
         else:
             output, slope = gradient(Step(number, rows, problem, u))
-            if early_stop and (fooled := problem.surely_reached(output)).any():
-                points[rows[fooled]], left = u[fooled], where(~fooled)
+            left = where(~problem.surely_reached(output)) if early_stop else rows
+            if len(left) < len(rows):
+                points[rows] = u
                 rows, problem, u, slope = rows[left], problem[left], u[left], slope[left]
                 if not len(left):
                     break

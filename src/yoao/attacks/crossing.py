@@ -37,10 +37,10 @@ class Bracket(Rows):
     def closed(self) -> Tensor:
         return self.far.t.isfinite()
 
-    def add(self, trial: Trial) -> "Bracket":
+    def add(self, trial: Trial, confirmed: bool) -> "Bracket":
         crossed = trial.margin < 0
-        near, far = self.near.where(~crossed, trial), self.far.where(crossed, trial)
-        return Bracket(self.start, near, far, trial)
+        far = self.far.where(crossed, trial) if confirmed else self.far
+        return Bracket(self.start, self.near.where(~crossed, trial), far, trial)
 
     def root(self, a: Trial, b: Trial) -> Tensor:
         """The gain at which the margin reaches 0, by a secant.
@@ -70,49 +70,53 @@ class Bracket(Rows):
 
 
 def find_crossing(
-    problem: Problem,
-    ray: Ray,
-    margin: Tensor,
-    first: Tensor,
-    *,
-    tolerance: float,
-    trials: int = 14,
-    patience: float = math.inf,
-) -> tuple[Tensor, Tensor]:
+    problem: Problem, ray: Ray, margin: Tensor, first: Tensor, *, tolerance: float,
+    guess: Tensor | None = None, trials: int = 14, patience: float = math.inf, scout: bool = False,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Points just beyond the crossing, and which rows have one.
 
-    `margin` is the margin at the ray's start, and `first` the gain to try first. A row stops when
-    another trial would save under `tolerance` of its distance. A row whose ray does not cross,
-    or not within `patience` times `first`, gets its most promising point. The trials go to the
-    caller's own model, so the last successful one is also the example's confirmation.
+    `margin` is the margin at the ray's start, and `first` the gain to try first, at a t near `guess`.
+    A row stops when another trial would save under `tolerance` of its distance. A row whose ray
+    does not cross, or is not expected to within `patience` times `first`, gets its most promising
+    point. The trials go to the caller's own model, so the last successful one is also the example's
+    confirmation. If `scout`, the first goes to the tuned view, since it is seldom the last.
     """
-    ends, found = ray.threat.x.clone(), torch.zeros_like(margin, dtype=torch.bool)
-    rows, zero = problem.all_rows(), torch.zeros_like(margin)
+    whole, rows, zero = ray, problem.all_rows(), torch.zeros_like(margin)
+    ends, found = zero.clone(), torch.zeros_like(margin, dtype=torch.bool)
     start, promise = Trial(zero, zero, zero, margin), zero + torch.inf
     bracket = Bracket(start, start, Trial(promise, promise, promise, zero), start)
-    t, gain = ray.reach(first, tolerance=tolerance / 12)
-    points = ray.at(t)
+    t = ray.aim(first, None, promise, guess, tolerance / 12)
+    gain, points = ray.gain(t), ray.at(t)
     distance = ray.threat.distance(points)
-    for _ in range(trials):
-        margin = problem.goal.margin(problem.judge(points)).nan_to_num(torch.inf)
-        previous, bracket = bracket.last, bracket.add(Trial(t, gain, distance, margin))
+    for number in range(trials):
+        if confirmed := bool(number or not scout):
+            margin = problem.goal.margin(problem.judge(points))
+        else:
+            estimate = problem.goal.margin(problem.oracle.estimates(points, problem.rows))
+            margin = problem.steadied(estimate, margin - gain)
+        trial = Trial(t, gain, distance, margin := margin.nan_to_num(torch.inf))
+        previous, bracket = bracket.last, bracket.add(trial, confirmed)
         score = margin + GAIN_PENALTY * gain
-        kept = where((margin < 0) | (~bracket.closed & (score < promise)))
-        ends[rows[kept]], found[rows] = points[kept], bracket.closed
+        kept = (margin < 0) | (~bracket.closed & (score < promise))
+        ends[rows], found[rows] = t.where(kept, ends[rows]), bracket.closed
 
         root = bracket.root(previous, bracket.last)
         t, gain, points, distance = next_trial(ray, bracket, root, tolerance)
         # A crossing far past the first guess is far from minimal too, and worth less polish.
         slack = tolerance * (bracket.far.gain / first[rows]).clamp(1, 2) ** 2
         saves = distance * (1 + slack) < bracket.far.distance
-        hopeful = bracket.closed | (bracket.near.gain < patience * first[rows])
-        left = where(saves & hopeful & (gain > bracket.near.gain))
-        if not len(left):
+        expected = root.where(root > bracket.near.gain, GROWTH**2 * bracket.near.gain)
+        hopeful = bracket.closed | (margin < 0) | ~(expected > patience * first[rows])
+        # The view's word ends no search.
+        untried = (gain > bracket.near.gain) | (not confirmed)
+        if not len(left := where(saves & hopeful & untried)):
             break
-        problem, ray, bracket = problem[left], ray[left], bracket[left]
-        state = rows, promise.minimum(score), t, gain, points, distance
-        rows, promise, t, gain, points, distance = (values[left] for values in state)
-    return ends, found
+        if len(left) < len(rows):
+            problem, ray, bracket = problem[left], ray[left], bracket[left]
+            state = rows, promise, score, t, gain, points, distance
+            rows, promise, score, t, gain, points, distance = (values[left] for values in state)
+        promise = promise.minimum(score)
+    return whole.at(ends), found
 
 
 def next_trial(
@@ -120,15 +124,12 @@ def next_trial(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Its t, gain, point and distance."""
     aim, last = bracket.next_gain(root, tolerance), bracket.last
-    t, gain = ray.reach(aim, last.t * (aim / last.gain).sqrt(), tolerance / 8)
-    if len(doubtful := where(bracket.closed & ~bracket.is_believable())):
-        halfway = bracket.far.distance[doubtful] / 2
-        t[doubtful] = t[doubtful].minimum(ray[doubtful].go(halfway, t[doubtful]))
-        gain = ray.gain(t)
+    doubtful = bracket.closed & ~bracket.is_believable()
+    longest = (bracket.far.distance / 2).where(doubtful, torch.inf)
+    t = ray.aim(aim, None, longest, ray.scaled(last.t, aim / last.gain), tolerance / 8)
     if ray.threat.has_whole_distances:
         # A few percent in gain can be worth a whole level or entry.
         whole = t.minimum(bracket.far.t).ceil() - 1
         t = whole.where((whole > bracket.near.t) & (whole * (1 + 2 * tolerance) >= t), t)
-        gain = ray.gain(t)
     points = ray.at(t)
-    return t, gain, points, ray.threat.distance(points)
+    return t, ray.gain(t), points, ray.threat.distance(points)

@@ -7,32 +7,33 @@ import torch
 from torch import Tensor
 
 from yoao.attacks.crossing import find_crossing
+from yoao.attacks.once import evened
 from yoao.core.best import Best
-from yoao.core.norms import L0, L1, TINY, dot, unit
+from yoao.core.norms import L0, L1, L2, TINY, dot, unit
 from yoao.core.problem import Problem
 from yoao.core.ray import Ray
-from yoao.core.rows import Rows, where
+from yoao.core.rows import Rows
 
 
 @dataclass(frozen=True)
 class Schedule:
     """How a norm's iteration starts and ends."""
 
-    weight: tuple[float, float]  # of the newest gradient in the average
+    weight: tuple[float, float] | None  # of the newest gradient in the average; see `turned`
     softness: tuple[float, float] | None  # of the ray; see Norm.schedule
     smoothing: float  # of the first gradients; it falls to 0
     first_step: float = 0.05  # the longest, relative to changing every entry by the whole range
+    warmth: float = 0.35  # the soft margin's first temperature, as a share of the clean margin
     cooled: float = 0.65  # the share of the steps after which only one rival is pulled on
 
 
 SCHEDULES = {
-    "l2": Schedule((0.9, 0.1), None, 0.3),
+    "l2": Schedule(None, None, 0.3, warmth=0.7, cooled=0.5),
     "linf": Schedule((0.8, 0.04), (0.4, 0.1), 0.2, first_step=0.15, cooled=0.4),
     "l1": Schedule((0.5, 0.02), (50.0, 0.13), 2.0),
     "l0": Schedule((0.5, 0.05), (10.0, 0.1), 2.0),
 }
 # These were tuned on CIFAR-10 and ImageNet ResNets.
-FIRST_WARMTH = 0.35  # the soft margin's temperature, as a share of the clean margin
 AGREEMENT_WEIGHT = 0.3  # of the newest cosine in the running mean
 LEAST_COSINE = 0.3  # A gradient that is further off the average would overstate the rate.
 FIRST_TRUST, LAST_TRUST = 1.5, 1.05  # the factor by which a step may change the distance
@@ -40,6 +41,9 @@ MEMORY_STEPS, MOST_HASTE = 20, 2.7  # Under so many steps, new gradients count u
 # The agreement at which a new gradient gets its full weight rises with the steps, within a range.
 DEMANDED_AT_FIRST, DEMANDED_A_STEP, DEMANDED_RANGE = 0.2, 0.012, (0.3, 0.6)
 LEAST_CREDIT = 0.39  # Its square is the share of that weight that any gradient gets.
+# In L2 the weight grows while the direction keeps turning the same way, and shrinks if it swings.
+FIRST_WEIGHT, WEIGHTS, ADAPTATION, MOMENTUM = 0.7, (0.1, 1.0), 0.5, 0.3
+USUAL_TRUST = 0.6  # Any step may change the distance by this share over the root of its number.
 SMALLEST_ENTRY = 0.02  # of the range; under it, an L1 ray is softened no further
 TOLERANCE = 0.003  # of the final distance
 
@@ -56,7 +60,10 @@ class State(Rows):
     agreement: Tensor  # a running mean of the cosine between it and the next gradient
     margin: Tensor  # at the point before u
     t: Tensor  # where u is on its ray
-    steps: Tensor  # how many gradients this row may take in all
+    steps: Tensor  # how many gradients this row's schedule is planned for
+    turn: Tensor  # the last change of the direction, in L2
+    weight: Tensor  # of the newest gradient in that
+    unrest: Tensor  # about the share of the distance that the last step could still change
 
 
 class Nearest:
@@ -73,53 +80,75 @@ class Nearest:
 
 def begin(problem: Problem, gradient: Tensor, steps: Tensor) -> State:
     """The linear model's answer to the gradient at x, or a modest step if that is far away."""
-    direction, rate = unit(problem.threat.masked(-gradient))
+    direction, rate = unit(problem.threat.masked(evened(problem, -gradient)))
     ray = soft_ray(problem, direction, torch.zeros_like(rate))
     margin = problem.goal.margin(problem.clean)
-    t, _ = ray.reach(margin / rate)
     # A tiny gradient puts the linear boundary anywhere.
     whole = scale(problem) * ray.threat.norm.size(torch.ones_like(direction[0]))
-    t = within(ray, t, torch.zeros_like(whole), schedule(problem).first_step * whole)
-    return State(ray.at(t), direction, rate, torch.full_like(rate, math.nan), margin, t, steps)
+    t = ray.aim(margin / rate, None, schedule(problem).first_step * whole)
+    turn = direction[:, :0] if schedule(problem).weight else torch.zeros_like(direction)
+    unknown, weight, unrest = (torch.full_like(rate, v) for v in (math.nan, FIRST_WEIGHT, math.inf))
+    return State(ray.at(t), direction, rate, unknown, margin, t, steps, turn, weight, unrest)
 
 
 def advance(
     problem: Problem, state: State, step: int, rows: Tensor, best: Nearest, smoothing: float
 ) -> State:
     """Takes the gradient at u, averages it in, and moves u to the new linear boundary."""
-    progress = ((step - 1) / (state.steps - 2).clamp(min=1)).to(state.rate)
+    progress = ((step - 1) / (state.steps - 2).clamp(min=1)).clamp(max=1).to(state.rate)
     # Early steps pull on several rivals at the price of one gradient.
-    warmth = FIRST_WARMTH * (1 - progress / schedule(problem).cooled).clamp(min=0) + 1e-4
-    temperature = warmth * problem.goal.margin(problem.clean)
-    margin, gradient, size = look(problem, state.u, rows, best, temperature, smoothing)
+    warmth = schedule(problem).warmth * (1 - progress / schedule(problem).cooled).clamp(min=0)
+    clean, delta = problem.goal.margin(problem.clean), state.u - problem.x
+    margin, gradient, size = look(problem, state.u, rows, best, (warmth + 1e-4) * clean, smoothing)
+    margin = problem.steadied(margin, clean - size * dot(gradient, delta))
 
     cosine = dot(state.direction, gradient)
     agreement = state.agreement.lerp(cosine, AGREEMENT_WEIGHT).where(
         ~state.agreement.isnan(), cosine
     )
-    weight = newest_weight(problem, progress, agreement, state.steps)
-    direction, _ = unit(state.direction.lerp(gradient, weight[:, None]))
+    if weights := schedule(problem).weight:
+        turn, weight = state.turn, newest_weight(weights, progress, state.steps)
+        direction = state.direction.lerp(gradient, (weight * credit(agreement, state))[:, None])
+    else:
+        turn, weight = turned(state, gradient, cosine, credit(agreement, state))
+        direction = state.direction + turn
+    direction, _ = unit(direction)
     rate = size / dot(direction, gradient).clamp(LEAST_COSINE, 1)
 
     # A minimal perturbation is parallel to the normal at its end, so solve from x, not from u.
     ray = soft_ray(problem, direction, progress, state.u)
-    t, _ = ray.reach(dot(direction, state.u - problem.x) + margin / rate, state.t)
-    distance = ray.threat.distance(state.u)
-    trust = FIRST_TRUST + (LAST_TRUST - FIRST_TRUST) * progress
+    distance = ray.threat.norm.size(delta)
+    trust = (FIRST_TRUST + (LAST_TRUST - FIRST_TRUST) * progress).clamp(1 + USUAL_TRUST / step**0.5)
     longest = (distance * trust).clamp(min=problem.threat.level)
     if not best.threat.has_whole_distances:
         longest = longest.minimum(best.distance[rows])
-    t = within(ray, t, distance / trust, longest)
-    return State(ray.at(t), direction, rate, agreement, margin, t, state.steps)
+    gained = dot(direction, delta)
+    t = ray.aim(gained + margin / rate, (distance / trust).minimum(longest), longest, state.t)
+    unrest = (margin / rate / gained).abs() + weight * (1 - cosine**2)
+    unrest = unrest.where(warmth == 0, math.inf)
+    return State(ray.at(t), direction, rate, agreement, margin, t, state.steps, turn, weight, unrest)
 
 
-def newest_weight(problem: Problem, progress: Tensor, agreement: Tensor, steps: Tensor) -> Tensor:
-    """Averaging smooths a network's facets. The more they disagree, the longer the memory."""
-    first, last = schedule(problem).weight
-    # A short run has no time for a long memory.
+def turned(state: State, gradient: Tensor, cosine: Tensor, credit: Tensor) -> tuple[Tensor, Tensor]:
+    """The direction's change, with momentum, and its weight by Kesten's rule (1958)."""
+    pull = gradient - state.direction
+    across = dot(gradient, state.turn) - cosine * dot(state.direction, state.turn)
+    steadiness = across / (L2().size(state.turn) * (1 - cosine**2).clamp(min=0).sqrt() + 1e-6)
+    weight = (state.weight * (ADAPTATION * steadiness.clamp(-1, 1)).exp()).clamp(*WEIGHTS)
+    return pull.mul_((weight * credit)[:, None]).add_(state.turn, alpha=MOMENTUM), weight
+
+
+def newest_weight(weights: tuple[float, float], progress: Tensor, steps: Tensor) -> Tensor:
+    """Averaging smooths a network's facets, but a short run has no time for a long memory."""
+    first, last = weights
     end = (MEMORY_STEPS * last / steps).clamp(last, MOST_HASTE * last)
-    demanded = (DEMANDED_AT_FIRST + DEMANDED_A_STEP * steps).clamp(*DEMANDED_RANGE)
-    return (first + (end - first) * progress) * (agreement / demanded).clamp(LEAST_CREDIT, 1) ** 2
+    return first + (end - first) * progress
+
+
+def credit(agreement: Tensor, state: State) -> Tensor:
+    """The share of its weight that a gradient gets. The more they disagree, the less."""
+    demanded = (DEMANDED_AT_FIRST + DEMANDED_A_STEP * state.steps).clamp(*DEMANDED_RANGE)
+    return (agreement / demanded).clamp(LEAST_CREDIT, 1) ** 2
 
 
 def look(
@@ -142,11 +171,14 @@ def finish(problem: Problem, state: State, best: Nearest) -> None:
     gradient = state.direction * state.rate[:, None]
     gain = dot(gradient, state.u - problem.x).clamp(min=TINY)
     # The hard ray is exact where the model is linear, and the soft one is better where it is not.
-    rays = [Ray.up(gradient, problem.threat)]
-    if schedule(problem).softness and not problem.threat.has_whole_distances:
-        rays.append(soft_ray(problem, gradient, torch.ones_like(gain), state.u))
-    for ray in rays:
-        points, found = find_crossing(problem, ray, gain, 1.01 * gain, tolerance=TOLERANCE)
+    softness = schedule(problem).softness
+    rays = [(Ray.up(gradient, problem.threat), None if softness else state.t / state.rate)]
+    if softness and not problem.threat.has_whole_distances:
+        rays.append((soft_ray(problem, gradient, torch.ones_like(gain), state.u), None))
+    for ray, guess in rays:
+        points, found = find_crossing(
+            problem, ray, gain, 1.01 * gain, tolerance=TOLERANCE, guess=guess
+        )
         best.offer(problem.all_rows(), points, found)
 
 
@@ -164,14 +196,6 @@ def soft_ray(problem: Problem, direction: Tensor, progress: Tensor, u: Tensor | 
     ray = Ray.up(direction, threat, (first * (last / first) ** progress)[:, None])
     # A count of entries cannot be varied smoothly, so a soft L0 ray is measured in L1.
     return replace(ray, threat=replace(threat, norm=L1())) if isinstance(threat.norm, L0) else ray
-
-
-def within(ray: Ray, t: Tensor, shortest: Tensor, longest: Tensor) -> Tensor:
-    length = ray.length(t)
-    allowed = length.clamp(shortest, longest)
-    if len(rows := where(allowed != length)):
-        t = t.index_copy(0, rows, ray[rows].go(allowed[rows], t[rows], tolerance=0.002))
-    return t
 
 
 def scale(problem: Problem) -> Tensor:

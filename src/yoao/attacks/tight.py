@@ -11,6 +11,7 @@ from torch import Tensor
 from yoao.attacks.descent import Nearest, State, advance, begin, finish, look, scale, schedule
 from yoao.attacks.method import Method, free
 from yoao.attacks.once import MARGIN_GRADIENT, once
+from yoao.attacks.steep import nearer_boundaries
 from yoao.core.norms import L0, L2, dot, unit
 from yoao.core.problem import Problem
 from yoao.core.ray import Ray
@@ -23,6 +24,10 @@ L0_SHARE, LEVELS_SHARE = 0.7, 0.3  # of the steps, for the discrete second stage
 ADAPTING_STEP = 3  # by which a row's distance and its gradients' agreement have shown
 USUAL_CHANGE, LENGTH_POWER, MOST_FOR_LENGTH = 0.012, 0.85, 29  # Longer ways need more steps.
 LOW_AGREEMENT, USUAL_AGREEMENT = 0.27, 0.42  # Less agreement needs more steps, in proportion.
+# In L2 a row with a usual way stops at this unrest, and else goes on for so many times its plan.
+SETTLED, OVERTIME, MOST_OVERTIME = 0.08, 1.5, 40
+# Without facets to stall on, a search gains for longer.
+SMOOTH_PLAN, SMOOTH_SETTLED = 12, 0.015
 # A row is astray with this share of its margin left, or this typical change of an entry.
 ASTRAY_MARGIN, ASTRAY_CHANGE = 0.3, 0.25
 FIRST_L0_WEIGHT, LAST_L0_WEIGHT = 0.12, 0.05  # of the newest gradient in the average
@@ -32,9 +37,20 @@ FEWER, MORE = 0.9, 1.15  # entries, after a success and after a failure
 def tight(problem: Problem, *, steps: int | None = None) -> Tensor:
     """Find the point where the perturbation is parallel to the boundary's normal.
 
-    Each row takes `steps` gradients. By default it takes the norm's usual number, and more where
-    its linear model predicts badly.
+    Each row takes `steps` gradients. By default it takes the norm's usual number, more where its
+    linear model predicts badly, and in L2 as many as it needs to settle. Boundaries that are far in
+    score but steep are then tried too.
     """
+    best = search(problem, steps)
+    if steps is None:
+        for rows, aimed in nearer_boundaries(problem, best):
+            other = search(aimed, None)
+            found = other.distance.isfinite() & problem[rows].confirms(other.points)
+            best.offer(rows, other.points, found)
+    return best.points
+
+
+def search(problem: Problem, steps: int | None) -> Nearest:
     assert problem.first_gradient is not None
     threat, best = problem.threat, Nearest(problem)
     total = steps or USUAL_STEPS[threat.norm.name] * (2 if problem.goal.targeted else 1)
@@ -57,7 +73,7 @@ def tight(problem: Problem, *, steps: int | None = None) -> Tensor:
         rescue(problem, state, best)
     if in_levels and second_stage:
         thin_out(problem, state, best, second_stage)
-    return best.points
+    return best
 
 
 def descend(
@@ -68,17 +84,31 @@ def descend(
     adapt: bool = False,
 ) -> None:
     """Advances `state` in place, until each row has had its steps."""
-    rows, live = problem.all_rows(), replace(state)
+    live = state[rows := problem.all_rows()]
     for step in count(1):
-        if len(done := where(live.steps <= step)):
-            state[rows[done]] = live[done]
-            if not len(left := where(live.steps > step)):
+        settles = adapt and not schedule(problem).weight
+        left = where(is_unsettled(problem, live, step) if settles else live.steps > step)
+        if len(left) < len(rows):
+            state[rows] = live
+            if not len(left):
                 return
             rows, problem, live = rows[left], problem[left], live[left]
         problem.count_step()
         live = advance(problem, live, step, rows, best, smoothing(step))
         if adapt and step == ADAPTING_STEP:
             live.steps = needed_steps(problem, live)
+
+
+def is_unsettled(problem: Problem, state: State, step: int) -> Tensor:
+    """Over a long way, small gains add up."""
+    unrest = SMOOTH_SETTLED if problem.oracle.network.is_smooth else SETTLED
+    settled = state.unrest < unrest / length_factor(problem, state).clamp(min=1) ** 2
+    most = (OVERTIME * state.steps).clamp(max=MOST_OVERTIME).maximum(state.steps)
+    return ~settled & (step < most)
+
+
+def length_factor(problem: Problem, state: State) -> Tensor:
+    return (typical_change(problem, state.u) / USUAL_CHANGE) ** LENGTH_POWER
 
 
 def fading(width: float, total: int) -> Callable[[int], float]:
@@ -88,11 +118,12 @@ def fading(width: float, total: int) -> Callable[[int], float]:
 
 def needed_steps(problem: Problem, state: State) -> Tensor:
     """A linear model predicts badly over a long way, and where its gradients contradict it."""
-    length = (typical_change(problem, state.u) / USUAL_CHANGE) ** LENGTH_POWER
+    length = length_factor(problem, state)
     for_length = (USUAL_STEPS["l2"] * length).clamp(max=MOST_FOR_LENGTH).fmax(state.steps)
     agreement = state.agreement.nan_to_num(1).clamp(LOW_AGREEMENT, USUAL_AGREEMENT)
     for_disagreement = USUAL_AGREEMENT / agreement
-    return (for_length * for_disagreement).round().long()
+    least = SMOOTH_PLAN * problem.oracle.network.is_smooth
+    return (for_length * for_disagreement).round().long().clamp(min=least)
 
 
 def typical_change(problem: Problem, points: Tensor) -> Tensor:
@@ -106,13 +137,14 @@ def rescue(problem: Problem, state: State, best: Nearest) -> None:
     # A count of entries or levels jumps, so there a large margin is no sign of being astray.
     astray &= not problem.threat.has_whole_distances
     astray |= best.distance.isinf() | (typical_change(problem, best.points) > ASTRAY_CHANGE)
-    if len(rows := where(astray)):
-        again, steps = problem[rows], torch.full_like(rows, RESCUE_STEPS)
-        assert again.first_gradient is not None
-        state, other = begin(again, again.first_gradient, steps), Nearest(again)
-        descend(again, state, other, fading(RESCUE_SMOOTHING, RESCUE_STEPS))
-        finish(again, state, other)
-        best.offer(rows, other.points, other.distance.isfinite())
+    if not len(rows := where(astray)):
+        return
+    again, steps = problem[rows], torch.full_like(rows, RESCUE_STEPS)
+    assert again.first_gradient is not None
+    state, other = begin(again, again.first_gradient, steps), Nearest(again)
+    descend(again, state, other, fading(RESCUE_SMOOTHING, RESCUE_STEPS))
+    finish(again, state, other)
+    best.offer(rows, other.points, other.distance.isfinite())
     if len(rows := where(best.distance.isinf())):
         best.points[rows] = once(problem[rows])
 
@@ -137,7 +169,12 @@ def thin_out(problem: Problem, state: State, best: Nearest, steps: int) -> None:
     """Linf on the grid: among points within the same number of levels, find the least L2."""
     if len(rows := where(best.distance.isfinite())):
         boxed = problem.within(replace(problem.threat, norm=L2(), limit=best.distance))[rows]
-        state = replace(state[rows], u=best.points[rows], steps=torch.full_like(rows, steps + 1))
+        state, u = state[rows], best.points[rows]
+        ray = Ray.up(state.direction, boxed.threat)
+        state = replace(
+            state, u=u, t=ray.reach(dot(state.direction, u - boxed.x))[0],
+            steps=torch.full_like(rows, steps + 1), turn=torch.zeros_like(u),
+        )  # fmt: skip
         thinnest = Nearest(boxed)
         thinnest.offer(boxed.all_rows(), state.u, torch.ones_like(rows, dtype=torch.bool))
         descend(boxed, state, thinnest, fading(0, steps))

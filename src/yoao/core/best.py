@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from yoao.core.rows import Rows, where
+from yoao.core.rows import Rows
 
 
 @dataclass
@@ -23,5 +23,5 @@ class Best(Rows):
 
     def offer(self, rows: Tensor, other: Self) -> None:
         """`other` has an entry for each of the `rows`."""
-        if len(lower := where(other.score < self.score[rows])):
-            self[rows[lower]] = other[lower]
+        ours = self[rows]
+        self[rows] = ours.where(other.score < ours.score, other)

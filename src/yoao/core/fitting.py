@@ -48,7 +48,7 @@ def fitted(
         oracle.cost.charge(rows)
         error = float(((output - reference).abs().amax(1) / spread(reference)).max())
         if view.holds and error <= allowed:
-            view.doubt = max(4 * error, allowed)
+            view.error, view.doubt = error, max(4 * error, allowed)
             return trial
     return oracle
 

@@ -37,9 +37,7 @@ def tuned(view: TunedView, inner: Forward) -> Forward:
         if view.holds:
             try:
                 with view.applied(inputs.device):
-                    output = inner(inputs)
-                if output.isfinite().all():
-                    return output
+                    return inner(inputs)
             except RuntimeError as error:
                 if out_of_memory(error):
                     raise
@@ -89,8 +87,8 @@ class GradientSource:
         if self.substitute:
             forward = substituted(self.substitute, forward)
         if smoothing and self.smooths:
-            attention = network.softens_attention
-            forward = under(lambda x: Smoothing(smoothing, len(x), attention), forward)
+            attention, seen = network.softens_attention, network.activations
+            forward = under(lambda x: Smoothing(smoothing, len(x), attention, seen), forward)
         return forward
 
     def and_its_fallbacks(self, network: Network, inputs: Tensor) -> Iterator["GradientSource"]:

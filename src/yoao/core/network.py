@@ -16,6 +16,7 @@ from yoao.core.errors import InputError, brief
 from yoao.core.goals import Output
 from yoao.core.outputs import as_tensors, find_scores
 from yoao.core.seeds import own_random_numbers, random_state
+from yoao.core.smoothing import RELUS
 
 Model = Callable[[Tensor], Any]
 Normalize = tuple[float | Sequence[float], float | Sequence[float]]
@@ -75,6 +76,7 @@ class Network:
         self.resize: Callable[[Tensor], Tensor] | None = None  # for inputs at their own size
         self.rows: Tensor | None = None  # of the chunk, in the pass that the oracle has under way
         self.notes: dict[str, None] = {}
+        self.activations: set[Any] = set()  # that smoothing has met
         self.randomised = self.called = False
         self.rounding = 1.0  # a factor on the guard, for a model that rounds more than most
         self.coupling = 0.0  # how far the rest of a batch moves the output, as a share of it
@@ -148,6 +150,11 @@ class Network:
         return max(
             2e-3 if self.device.type == "cuda" else 1e-4, torch.finfo(self._output_dtype).eps
         )
+
+    @property
+    def is_smooth(self) -> bool:
+        """Whether it has been seen to use activations, and no ReLU among them."""
+        return bool(self.activations) and self.activations.isdisjoint(RELUS)
 
     @property
     def is_scripted(self) -> bool:

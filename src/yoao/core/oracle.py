@@ -81,6 +81,12 @@ class Oracle:
         self.cost.charge(rows)
         return self._in_batches(lambda part: (self.network(self.batch(x[part])),), rows)[0]
 
+    def estimates(self, x: Tensor, rows: Tensor) -> Output:
+        """The tuned view's answer. It can guide a search, but never settle a verdict."""
+        self.cost.charge(rows)
+        forward = GradientSource(self.source.view).around(self.network, 0)
+        return self._in_batches(lambda part: (forward(self.batch(x[part])),), rows)[0]
+
     def draws(self, x: Tensor, rows: Tensor, count: int) -> list[Output]:
         return [self.draw(x, rows) for _ in range(count)]
 
@@ -109,10 +115,9 @@ class Oracle:
 
         output, gradients = self._expected(lambda: self._by_any_source(draw, x), draws)
         sizes = torch.linalg.vector_norm(gradients.flatten(1), dim=1)
-        if not sizes.log().sum().isfinite():  # One test for both faults, which are rare.
-            self.cost.zero_gradient[rows] |= sizes == 0
-            self.cost.bad_gradient[rows] |= ~sizes.isfinite()
-            gradients.nan_to_num_(0, 0, 0)
+        self.cost.zero_gradient[rows] |= sizes == 0
+        self.cost.bad_gradient[rows] |= ~sizes.isfinite()
+        gradients.nan_to_num_(0, 0, 0)
         return output, gradients
 
     def _expected(self, draw: Callable[[], tuple[Any, ...]], draws: int) -> tuple[Any, ...]:

@@ -11,10 +11,12 @@ from torch import Tensor
 from yoao.core.goals import NOT_FOOLED, Goal, Output
 from yoao.core.network import VOTES
 from yoao.core.oracle import Cost, Oracle, Passes
-from yoao.core.rows import where
+from yoao.core.rows import choose, where
+from yoao.core.seeds import draws_by_row
 from yoao.core.threat import Threat
 
 Loss = Callable[[Goal, Output], Tensor]  # from a goal and its rows' output
+SWAMPED = 5  # A clean margin of under so many times the view's error is mostly noise to it.
 
 
 def margin_of(goal: Goal, output: Output) -> Tensor:
@@ -155,10 +157,10 @@ class Problem:
 
     def uniform(self, *shape: int) -> Tensor:
         """Draws in [0, 1) for each row. They do not depend on which other rows are left."""
-        return torch.rand(len(self.verdicts.points), *shape).to(self.x)[self.rows]
+        return draws_by_row(torch.rand, self.rows, len(self.verdicts.points), shape).to(self.x)
 
     def normal(self, *shape: int) -> Tensor:
-        return torch.randn(len(self.verdicts.points), *shape).to(self.x)[self.rows]
+        return draws_by_row(torch.randn, self.rows, len(self.verdicts.points), shape).to(self.x)
 
     def count_step(self) -> None:
         self.oracle.cost.steps[self.rows] += 1
@@ -166,9 +168,9 @@ class Problem:
     def judge(self, points: Tensor) -> Output:
         """The output of the caller's own model. A success is kept for the verifier."""
         output = self.oracle.outputs(points, self.rows)
-        reached = where(self.goal.reached(output))
-        self.verdicts.points[self.rows[reached]] = points[reached]
-        self.verdicts.output[self.rows[reached]] = output[reached]
+        reached, kept, rows = self.goal.reached(output), self.verdicts, self.rows
+        kept.points[rows] = choose(reached, points, kept.points[rows])
+        kept.output[rows] = choose(reached, output, kept.output[rows])
         return output
 
     def recall(self, points: Tensor) -> Output:
@@ -231,6 +233,16 @@ class Problem:
         """How far a margin from the tuned view may be from the model's own."""
         share = self.oracle.source.doubt
         return share and share * self.goal.scale(self.clean)
+
+    def steadied(self, margin: Tensor, predicted: Tensor) -> Tensor:
+        """A `margin` from the tuned view, or a linear model's where the view's error would swamp it.
+
+        Those rows are so near the boundary that the linear model holds.
+        """
+        if not (view := self.oracle.source.view) or not view.half:
+            return margin
+        error = SWAMPED * view.error * self.goal.scale(self.clean)
+        return margin.where(self.goal.margin(self.clean) > error, predicted)
 
     def surely_reached(self, output: Output) -> Tensor:
         """For an output from the tuned view: would the caller's own model agree?"""

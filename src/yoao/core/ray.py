@@ -6,9 +6,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from yoao.core.norms import TINY, dot
-from yoao.core.rows import where
+from yoao.core.norms import L2, TINY, dot
 from yoao.core.threat import Threat
+
+# A search for a t goes in rounds, and looks at its progress only after each few, or never: a GPU
+# has to wait for a look. Stairs take one more round than a continuous ray.
+ROUNDS, MOST_LOOKS = 3, 10
+MOST_GROWTH, MOST_BLIND_GROWTH = 128, 8  # of t in one round
+POWER_ON_GRID = 3  # As entries take their first level, the gain grows about as this power of t.
 
 
 @dataclass(frozen=True)
@@ -58,58 +63,85 @@ class Ray:
         self, gain: Tensor, guess: Tensor | None = None, tolerance: float = 0.004
     ) -> tuple[Tensor, Tensor]:
         """The t that gains `gain` or a little more, and what it gains. No model is called."""
+        gain = gain.clamp(min=TINY)
         guess = self._first_guess(gain * (1 + tolerance / 2)) if guess is None else guess
-        return self._solve(Ray.gain, gain, guess, tolerance)
+        t, share = self._solve(lambda t: self.gain(t) / gain, guess, tolerance, MOST_LOOKS)
+        return t, share * gain
 
     def go(self, distance: Tensor, guess: Tensor, tolerance: float = 0.01) -> Tensor:
         """The t at `distance` from x, or a little further."""
-        return self._solve(Ray.length, distance, guess, tolerance)[0]
+        distance = distance.clamp(min=TINY)
+        return self._solve(lambda t: self.length(t) / distance, guess, tolerance, MOST_LOOKS)[0]
+
+    def aim(
+        self, gain: Tensor, shortest: Tensor | None, longest: Tensor, guess: Tensor | None = None,
+        tolerance: float = 0.004,
+    ) -> Tensor:  # fmt: skip
+        """The t that gains about `gain`, within those distances from x.
+
+        With a `guess` that is near it, as in a loop, there is no look at the progress.
+        """
+        gain, looks = gain.clamp(min=TINY), MOST_LOOKS * (guess is None)
+
+        def share(t: Tensor) -> Tensor:
+            moves = self._moves(t)
+            length = self.threat.norm.size(moves) * (self.threat.level or 1.0)
+            gained = moves.mul_(self.slope).sum(-1) / gain
+            gained = gained if shortest is None else gained.fmin(length / shortest)
+            return gained.fmax(length / longest)
+
+        guess = self._first_guess(gain * (1 + tolerance / 2)) if guess is None else guess
+        return self._solve(share, guess, tolerance, looks)[0]
+
+    def scaled(self, t: Tensor, factor: Tensor) -> Tensor:
+        """A guess at the t that gains `factor` times as much."""
+        return t * factor ** (1 / self._power)
+
+    @property
+    def _power(self) -> int:
+        return POWER_ON_GRID if self.threat.levels and isinstance(self.threat.norm, L2) else 1
 
     def _solve(
-        self,
-        measure: Callable[["Ray", Tensor], Tensor],
-        wanted: Tensor,
-        t: Tensor,
-        tolerance: float,
+        self, share: Callable[[Tensor], Tensor], t: Tensor, tolerance: float, looks: int
     ) -> tuple[Tensor, Tensor]:
-        """A safeguarded secant search on the logarithms, in which both measures are near a line.
+        """The least t found at which a growing `share` is 1 or more, and that share.
 
-        A ray that saturates before it has what is `wanted` gives its far end.
+        It is a safeguarded secant search on the logarithms, in which a share is near a line. A ray
+        that saturates first gives its far end.
         """
-        wanted, t = wanted.clamp(min=TINY), t.nan_to_num(1).clamp(TINY, 1 / TINY)
-        found_t, found = t.clone(), torch.zeros_like(t)
-        ray, rows = self, torch.arange(len(t), device=t.device)
+        rounds = ROUNDS + bool(self.threat.levels or not isinstance(self.threat.norm, L2))
+        growth = MOST_GROWTH if looks else MOST_BLIND_GROWTH
+        t = t.nan_to_num(1).clamp(TINY, 1 / TINY)
         low, high = torch.zeros_like(t), torch.full_like(t, torch.inf)
-        last_t, last = kept_t, kept = t, torch.zeros_like(t)
+        last_t, last = kept_t, kept = t, low
+        power = torch.full_like(t, self._power)
         busy = torch.ones_like(t, dtype=torch.bool)
-        for _ in range(40):
-            got = measure(ray, t)
-            enough, open_ended = got >= wanted, high.isinf()
+        for number in range(1, (end := rounds * max(looks, 1)) + 1):
+            got = share(t)
+            enough, open_ended, moved = got >= 1, high.isinf(), got > 0
             keep = busy & (enough | open_ended)
             kept_t, kept = t.where(keep, kept_t), got.where(keep, kept)
-            low, high = low.where(enough, t), t.where(enough, high)
-            moved, excess = got > 0, got / wanted
-            saturated = open_ended & moved & (got <= last) & (t > 100 * last_t)
-            # On the grid a measure has stairs, and one that repeats has few left to choose from.
-            narrow = high / low <= torch.where(got == last, 1 + 4 * tolerance, 1 + tolerance / 16)
-            met = enough & (excess <= 1 + tolerance)
-            busy &= ~(met | saturated | narrow | (t >= 1 / TINY))
-            if not (remaining := int(busy.sum())):
+            if number == end:
                 break
-            power = ((got / last).log() / (t / last_t).log()).nan_to_num(1, 1, 1).clamp(min=1e-6)
-            factor = (excess / (1 + tolerance / 2)).pow(-power.reciprocal()).clamp(1 / 8, 128)
-            # Where nothing has moved yet, the measure is 0 and gives no slope.
+            low, high = low.where(enough, t), t.where(enough, high)
+            busy &= ~(enough & (got <= 1 + tolerance))
+            if looks:
+                saturated = open_ended & moved & (got <= last) & (t > 100 * last_t)
+                # On the grid a share has stairs, and one that repeats has few left to choose from.
+                narrow = high / low <= torch.where(got == last, 1 + 4 * tolerance, 1 + tolerance / 16)
+                busy &= ~(saturated | narrow | (t >= 1 / TINY))
+                if number % rounds == 0 and not busy.any():
+                    break
+            if number > 1:
+                power = ((got / last).log() / (t / last_t).log()).nan_to_num(1, 1, 1).clamp(min=1e-6)
+            factor = ((1 + tolerance / 2) / got).pow(power.reciprocal()).clamp(1 / 8, growth)
+            # Where nothing has moved yet, the share is 0 and gives no slope.
             proposal = t * factor.where(moved, 2.0)
             inside = (proposal > low) & (proposal < high) & moved
             midpoint = (low.sqrt() * high.sqrt()).where(low > 0, high / 2)
-            last_t, last, t = t, got, proposal.where(inside | high.isinf(), midpoint)
-            if 2 * remaining <= len(busy):
-                found_t[rows], found[rows], left = kept_t, kept, where(busy)
-                state = torch.stack([wanted, low, high, last_t, last, kept_t, kept, t])[:, left]
-                wanted, low, high, last_t, last, kept_t, kept, t = state
-                ray, rows, busy = ray[left], rows[left], busy[left]
-        found_t[rows], found[rows] = kept_t, kept
-        return found_t, found
+            last_t, last = t, got
+            t = proposal.where(inside | high.isinf(), midpoint).clamp(max=1 / TINY)
+        return kept_t, kept
 
     def _first_guess(self, gain: Tensor) -> Tensor:
         rate = dot(self.slope, self.speed)

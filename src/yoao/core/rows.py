@@ -1,13 +1,18 @@
 """Selecting rows, so that an attack can drop the finished ones in one line."""
 
-from typing import Self
+from typing import Any, Self
 
 from torch import Tensor
 
 
 def where(condition: Tensor) -> Tensor:
-    """The indices of the rows for which `condition` holds."""
+    """The indices of the rows for which `condition` holds. A GPU has to wait for this."""
     return condition.nonzero()[:, 0]
+
+
+def choose(condition: Tensor, chosen: Any, otherwise: Any) -> Any:
+    """Row by row, without a wait. A task's own type of output needs `ndim` and `where`."""
+    return chosen.where(condition.view(-1, *[1] * (chosen.ndim - 1)), otherwise)
 
 
 class Rows:
@@ -22,8 +27,5 @@ class Rows:
 
     def where(self, condition: Tensor, other: Self) -> Self:
         """A record with the entries of `other` where `condition` holds."""
-
-        def choose(ours: Tensor, theirs: Tensor) -> Tensor:
-            return theirs.where(condition.view(-1, *[1] * (ours.ndim - 1)), ours)
-
-        return type(self)(*map(choose, vars(self).values(), vars(other).values()))
+        pairs = zip(vars(other).values(), vars(self).values(), strict=True)
+        return type(self)(*(choose(condition, theirs, ours) for theirs, ours in pairs))

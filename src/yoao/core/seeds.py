@@ -1,18 +1,35 @@
 """Random numbers that can be repeated, and that leave the caller's alone."""
 
+import math
 import random
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
+
+ROW_STRIDE = 61  # a prime, so that no row's draws are another's moved by whole lines or channels
 
 
 def derived_seed(*parts: object) -> int:
     """A seed for one piece of a run, so that pieces can be taken in any order."""
     return zlib.crc32(repr(parts).encode())
+
+
+def draws_by_row(
+    draw: Callable[[int], Tensor], rows: Tensor, count: int, shape: Sequence[int]
+) -> Tensor:
+    """For some of `count` rows. The draws are the same on any device, whichever rows are left.
+
+    Rows are attacked apart, so they can take overlapping windows of one short sequence.
+    """
+    size = math.prod(shape)
+    stride = max(min(size, ROW_STRIDE), 1)
+    sequence = draw(size + stride * (count - 1)).to(rows.device)
+    return sequence.unfold(0, size, stride)[rows].view(len(rows), *shape)
 
 
 def reseed(seed: int, device: torch.device) -> None:

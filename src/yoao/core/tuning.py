@@ -118,7 +118,8 @@ class TunedView(TorchFunctionMode):
     def __init__(self, recorder: Recorder, half: bool) -> None:
         super().__init__()
         self.half, self.holds = half, True
-        self.doubt = 0.0  # how far its logits may be from the model's, as a share of their spread
+        # How far its logits were from the model's on trial, and may be, as shares of their spread.
+        self.error = self.doubt = 0.0
         self._layers: dict[int, TunedLayer] = {}
         self._waiting: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
         layers = recorder.layers

@@ -25,6 +25,7 @@ class Outputs:
 
     images: list[DetectorOutput]
     device: torch.device
+    ndim = 1
 
     def __getitem__(self, rows: Tensor) -> "Outputs":
         return Outputs([self.images[row] for row in rows.tolist()], self.device)
@@ -39,6 +40,10 @@ class Outputs:
 
     def __add__(self, other: "Outputs") -> "Outputs":
         return Outputs(self.images + other.images, self.device)
+
+    def where(self, condition: Tensor, other: "Outputs") -> "Outputs":
+        choices = zip(condition.tolist(), self.images, other.images, strict=True)
+        return Outputs([ours if kept else theirs for kept, ours, theirs in choices], self.device)
 
     def clone(self) -> "Outputs":
         return Outputs(list(self.images), self.device)
