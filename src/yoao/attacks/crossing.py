@@ -75,7 +75,7 @@ def find_crossing(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Points just beyond the crossing, and which rows have one.
 
-    `margin` is the margin at the ray's start, and `first` the gain to try first, at a t near `guess`.
+    `margin` is that at the ray's start, and `first` the gain to try first, near t = `guess`.
     A row stops when another trial would save under `tolerance` of its distance. A row whose ray
     does not cross, or is not expected to within `patience` times `first`, gets its most promising
     point. The trials go to the caller's own model, so the last successful one is also the example's

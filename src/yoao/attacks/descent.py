@@ -126,7 +126,9 @@ def advance(
     t = ray.aim(gained + margin / rate, (distance / trust).minimum(longest), longest, state.t)
     unrest = (margin / rate / gained).abs() + weight * (1 - cosine**2)
     unrest = unrest.where(warmth == 0, math.inf)
-    return State(ray.at(t), direction, rate, agreement, margin, t, state.steps, turn, weight, unrest)
+    return State(
+        ray.at(t), direction, rate, agreement, margin, t, state.steps, turn, weight, unrest
+    )
 
 
 def turned(state: State, gradient: Tensor, cosine: Tensor, credit: Tensor) -> tuple[Tensor, Tensor]:

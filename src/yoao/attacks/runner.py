@@ -26,6 +26,7 @@ from yoao.attacks.config import AttackConfig
 from yoao.attacks.outlasting import try_treatments
 from yoao.attacks.outsider import Outsider
 from yoao.attacks.survival import attack_surviving
+from yoao.core.calibration import calibrate
 from yoao.core.diagnostics import Diagnostics
 from yoao.core.ensemble import beside, members_of
 from yoao.core.errors import InputError, NoGradientError
@@ -90,7 +91,7 @@ class Runner:
         with ExitStack() as stack:
             for network in filter(None, (self.substitute, self.network)):
                 stack.enter_context(network.borrowed(self.settings.seed))
-            stack.enter_context(reusing_freed_memory(large_blocks=not self.own_sizes))
+            stack.enter_context(reusing_freed_memory())
             stack.callback(self.feed.unload)
             for samples in stream:
                 outcome = self.solve(samples)
@@ -188,6 +189,7 @@ class Runner:
             self.first_request = asked[torch.arange(len(x), device=device)]
             if self.oracle is None and not self.outsider.active:
                 self.task.examine(oracle, x, self.first_request, self.thorough)
+                calibrate(oracle, x)
             self.oracle = self.outsider.set_up(oracle, x, self.count) or self.set_up(
                 oracle, x, head
             )

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from yoao.core.errors import InputError
 from yoao.core.oracle import Oracle
-from yoao.core.outputs import spread
 from yoao.core.tuning import Recorder, TunedView, counting_saved_bytes, has_fast_bfloat16
 
 # Tuning costs a few passes and a copy of the weights. It pays once gradient passes have moved
@@ -22,7 +21,8 @@ def fitted(
 ) -> Oracle:
     """For `count` inputs like `x`, of which each takes about so many `gradients`."""
     network, few = oracle.network, count * max(gradients, 1) <= FEWEST_PASSES
-    safe = Oracle(network, oracle.shape, None).batch_size
+    # A detector may enlarge its input, whose size then says nothing.
+    safe = Oracle(network, oracle.shape, None).batch_size if network.gives_tensors else 1
     if few or count * max(gradients // 4, 1) <= safe:
         return oracle
     x, recorder = oracle.batch(x[: min(2, oracle.batch_size)]), Recorder()
@@ -40,13 +40,13 @@ def fitted(
     if not worthwhile or network.randomised or oracle.source.substitute:
         return oracle
     allow_half &= network.dtype == torch.float32 and has_fast_bfloat16(x.device)
-    rounding = float((network.guard(reference) / spread(reference)).min())
+    rounding = network.rounding_share(reference)
     # In full precision, the view changes only convolutions.
     for half in [True] * allow_half + [False] * bool(recorder.convolutions):
         trial = oracle.using(view=(view := TunedView(recorder, half)))
         output, allowed = trial.source.around(network, 0)(x), HALF_ERROR if half else rounding
         oracle.cost.charge(rows)
-        error = float(((output - reference).abs().amax(1) / spread(reference)).max())
+        error = network.discrepancy(output, reference)
         if view.holds and error <= allowed:
             view.error, view.doubt = error, max(4 * error, allowed)
             return trial
@@ -58,6 +58,7 @@ def fitting_batch_size(activation_bytes: int, device: torch.device) -> int:
         return min(2 ** int(math.log2(max(budget // activation_bytes, 1))), most)
 
     if device.type == "cuda":
-        return within(torch.cuda.mem_get_info(device)[0] // 3, 2048)
+        # Not by what is free, or two runs would round differently. Running out halves it.
+        return within(torch.cuda.get_device_properties(device).total_memory // 4, 2048)
     # On a CPU, larger batches lose more to the cache and to fresh pages than they save in Python.
     return max(within(300 << 20, 64), within(32 << 20, 512))

@@ -5,26 +5,30 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
-MALLOPT = ctypes.CDLL(None).mallopt if platform.libc_ver()[0] == "glibc" else None
+LIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+if LIBC:
+    LIBC.malloc.restype, LIBC.malloc.argtypes = ctypes.c_void_p, [ctypes.c_size_t]
+    LIBC.free.argtypes = [ctypes.c_void_p]
+BLOCK = 31 << 20  # glibc takes a block from its heap up to 32 MB, once it has seen one freed.
+BLOCKS = 32
 
 
 @contextmanager
-def reusing_freed_memory(large_blocks: bool = True) -> Iterator[None]:
+def reusing_freed_memory(worthwhile: bool = True) -> Iterator[None]:
     """glibc returns each pass's activations to the system, and the next pass faults them in again.
 
-    That can double the time of a forward pass. Afterwards the limits stand where glibc's own
-    adjustment takes them in any program that frees large blocks.
+    That can double the time of a forward pass. But it returns only the top of its heap, so a block
+    that is held above a free gigabyte keeps that for reuse. Untouched pages cost nothing, and none
+    of malloc's settings is changed.
     """
-    if (mallopt := MALLOPT) is None:
+    if not (LIBC and worthwhile):
         yield
         return
-    # Without `large_blocks`, those over 32 MB still go back: a photo's would fragment the heap.
-    mallopt(*((M_MMAP_MAX, 0) if large_blocks else (M_MMAP_THRESHOLD, 32 << 20)))
-    mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+    LIBC.free(LIBC.malloc(BLOCK + (1 << 16)))
+    *room, lid = sorted(LIBC.malloc(BLOCK) or 0 for _ in range(BLOCKS + 1))
+    for block in room:
+        LIBC.free(block)
     try:
         yield
     finally:
-        mallopt(M_MMAP_MAX, 65536)
-        mallopt(M_MMAP_THRESHOLD, 32 << 20)
-        mallopt(M_TRIM_THRESHOLD, 64 << 20)
+        LIBC.free(lid)

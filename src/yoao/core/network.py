@@ -5,16 +5,17 @@ import math
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from itertools import chain
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from yoao.core import backends
 from yoao.core.errors import InputError, brief
 from yoao.core.goals import Output
-from yoao.core.outputs import as_tensors, find_scores
+from yoao.core.outputs import as_tensors, find_scores, spread
 from yoao.core.seeds import own_random_numbers, random_state
 from yoao.core.smoothing import RELUS
 
@@ -22,6 +23,7 @@ Model = Callable[[Tensor], Any]
 Normalize = tuple[float | Sequence[float], float | Sequence[float]]
 # In channels-last order, each pass reorders the kernels too. An input entry repays about so many.
 KERNEL_ENTRIES_REPAID = 500
+RESOLUTION, USUAL_TF32_ERROR = 1e-4, 2e-3  # shares of the output; the second until it is measured
 VOTES = 33  # the draws of a randomised model that decide a verdict
 
 
@@ -59,6 +61,7 @@ class Network:
 
     softens_attention = False  # whenever ReLUs are smoothed
     tunable = True
+    gives_tensors = True  # or else a type of its own
     opaque = False  # Its insides are out of reach, or are to be left alone: it is only queried.
     labels_only = False
 
@@ -78,6 +81,9 @@ class Network:
         self.notes: dict[str, None] = {}
         self.activations: set[Any] = set()  # that smoothing has met
         self.randomised = self.called = False
+        self.may_draw = False  # Something drew during its first pass, perhaps another thread.
+        self.tf32_error: float | None = None
+        self._recurrent = False
         self.rounding = 1.0  # a factor on the guard, for a model that rounds more than most
         self.coupling = 0.0  # how far the rest of a batch moves the output, as a share of it
         self.stand_ins: dict[torch.Size, Any] = {}  # for its first steps, by the shape of an input
@@ -100,6 +106,7 @@ class Network:
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.no_grad())
             stack.enter_context(torch.autocast(kind, enabled=False))
+            stack.enter_context(backends.repeatable_kernels())
             stack.enter_context(own_random_numbers(seed, self.device))
             if "torch._dynamo" in sys.modules:
                 # A compiled model would compile again for each batch size that an attack uses.
@@ -129,7 +136,9 @@ class Network:
         output = self._run(inputs if self._casts_itself else inputs.to(self.dtype or inputs.dtype))
         if before:
             self._output_dtype, self.called = getattr(output, "dtype", inputs.dtype), True
-            if before != random_state(self.device):
+            after = random_state(self.device)
+            self.may_draw = before != after
+            if before[0] != after[0] or (self.may_draw and threading.active_count() == 1):
                 self.take_as_randomised()
         return output
 
@@ -146,10 +155,17 @@ class Network:
 
     @property
     def resolution(self) -> float:
-        # TensorFloat-32, which CUDA convolutions use by default, keeps ten bits.
-        return max(
-            2e-3 if self.device.type == "cuda" else 1e-4, torch.finfo(self._output_dtype).eps
-        )
+        unmeasured = USUAL_TF32_ERROR * backends.has_tf32(self.device)
+        tf32 = unmeasured if self.tf32_error is None else self.tf32_error
+        return max(RESOLUTION, tf32, torch.finfo(self._output_dtype).eps)
+
+    def discrepancy(self, output: Output, reference: Output) -> float:
+        """How far a faster view's output is from the model's own, as a share of its spread."""
+        return float(((output - reference).abs().amax(1) / spread(reference)).max())
+
+    def rounding_share(self, reference: Output) -> float:
+        """The discrepancy that mere rounding can make."""
+        return float((self.guard(reference) / spread(reference)).min())
 
     @property
     def is_smooth(self) -> bool:
@@ -175,7 +191,9 @@ class Network:
         layout = torch.channels_last if reorder else torch.contiguous_format
         try:
             # A copy, since some models normalise their input in place.
-            return self.read(inputs.clone(memory_format=layout))
+            recurs = self._recurrent and inputs.requires_grad
+            with backends.without_cudnn() if recurs else nullcontext():
+                return self.read(inputs.clone(memory_format=layout))
         except Exception as error:
             if isinstance(error, InputError) or out_of_memory(error):
                 raise
@@ -207,8 +225,10 @@ class Network:
         return (inputs - mean) / std
 
     def _borrow(self, root: nn.Module) -> None:
-        new = {module: module.training for module in root.modules() if module not in self._modes}
+        # A frozen TorchScript module has no mode.
+        new = {m: getattr(m, "training", False) for m in root.modules() if m not in self._modes}
         self._modes |= new
+        self._recurrent |= any(isinstance(module, nn.RNNBase) for module in new)
         if not self.called and isinstance(self.model, nn.Module):
             convolutions = (module for module in new if isinstance(module, nn.Conv2d))
             self._kernel_entries = sum(
@@ -224,7 +244,7 @@ class Network:
     def _restore_modes(self) -> None:
         # Parents come first, so each child ends in its own mode. `train` may be overridden.
         for module, training in self._modes.items():
-            if module.training != training:
+            if getattr(module, "training", False) != training:
                 set_mode(module, training)
         self._modes = {}
 

@@ -200,7 +200,7 @@ class Problem:
                 output, None if temperature is None else temperature[part]
             )
 
-        return self.oracle.differentiate(points, self.rows, margin, smoothing)
+        return self._sure(points, *self.oracle.differentiate(points, self.rows, margin, smoothing))
 
     def gradient(
         self, points: Tensor, loss: Loss = loss_of, aim: Goal | None = None,
@@ -208,9 +208,17 @@ class Problem:
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
         """As `margin_gradient`, for a loss that may have another `aim` than the goal."""
         goal = aim or self.goal
-        return self.oracle.differentiate(
+        passes = self.oracle.differentiate(
             points, self.rows, lambda z, part: loss(goal[part], z), smoothing
         )
+        return self._sure(points, *passes)
+
+    def _sure(self, points: Tensor, output: Output, gradient: Tensor) -> Passes:
+        """An output such as a detector's jumps, so no allowance covers the view's error in it."""
+        jumps = self.oracle.source.view and not self.oracle.network.gives_tensors
+        if jumps and len(rows := where(self.goal.reached(output))):
+            output[rows] = self[rows].judge(points[rows])
+        return output, gradient
 
     def gaps(self, points: Tensor, rivals: Tensor) -> tuple[Tensor, Tensor]:
         """The gap f_k to each boundary k in `rivals`, and its gradient w_k."""
@@ -231,13 +239,13 @@ class Problem:
 
     def doubt(self) -> Tensor | float:
         """How far a margin from the tuned view may be from the model's own."""
-        share = self.oracle.source.doubt
+        share = self.oracle.source.doubt * self.oracle.network.gives_tensors
         return share and share * self.goal.scale(self.clean)
 
     def steadied(self, margin: Tensor, predicted: Tensor) -> Tensor:
-        """A `margin` from the tuned view, or a linear model's where the view's error would swamp it.
+        """The tuned view's `margin`, or the `predicted` one where its error would swamp it.
 
-        Those rows are so near the boundary that the linear model holds.
+        Those rows are so near the boundary that a linear prediction holds.
         """
         if not (view := self.oracle.source.view) or not view.half:
             return margin

@@ -128,12 +128,16 @@ class Ray:
             if looks:
                 saturated = open_ended & moved & (got <= last) & (t > 100 * last_t)
                 # On the grid a share has stairs, and one that repeats has few left to choose from.
-                narrow = high / low <= torch.where(got == last, 1 + 4 * tolerance, 1 + tolerance / 16)
+                narrow = high / low <= torch.where(
+                    got == last, 1 + 4 * tolerance, 1 + tolerance / 16
+                )
                 busy &= ~(saturated | narrow | (t >= 1 / TINY))
                 if number % rounds == 0 and not busy.any():
                     break
             if number > 1:
-                power = ((got / last).log() / (t / last_t).log()).nan_to_num(1, 1, 1).clamp(min=1e-6)
+                power = (
+                    ((got / last).log() / (t / last_t).log()).nan_to_num(1, 1, 1).clamp(min=1e-6)
+                )
             factor = ((1 + tolerance / 2) / got).pow(power.reciprocal()).clamp(1 / 8, growth)
             # Where nothing has moved yet, the share is 0 and gives no slope.
             proposal = t * factor.where(moved, 2.0)

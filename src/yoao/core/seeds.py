@@ -36,6 +36,8 @@ def reseed(seed: int, device: torch.device) -> None:
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.default_generators[device.index or 0].manual_seed(seed)
+    elif device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
     # Models and transforms draw from these too.
     random.seed(seed)
     np.random.seed(seed % 2**32)
@@ -45,7 +47,7 @@ def reseed(seed: int, device: torch.device) -> None:
 def own_random_numbers(seed: int, device: torch.device) -> Iterator[None]:
     python, numpy = random.getstate(), np.random.get_state()
     try:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        with torch.random.fork_rng([device] * (device.type != "cpu"), device_type=device.type):
             reseed(int(seed), device)
             yield
     finally:
@@ -54,9 +56,9 @@ def own_random_numbers(seed: int, device: torch.device) -> Iterator[None]:
 
 
 def random_state(device: torch.device) -> tuple[object, ...]:
-    """Changes whenever a global generator is drawn from."""
+    """Changes whenever a global generator is drawn from. Its first part is torch's."""
     states = [torch.get_rng_state()]
-    if device.type == "cuda":
-        states.append(torch.cuda.get_rng_state(device))
+    if device.type != "cpu":
+        states.append(torch.get_device_module(device).get_rng_state(device))
     legacy: Any = np.random.get_state()
     return torch.cat(states).numpy().tobytes(), random.getstate(), legacy[1].tobytes(), legacy[2:]

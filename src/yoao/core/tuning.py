@@ -124,7 +124,9 @@ class TunedView(TorchFunctionMode):
         self._waiting: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
         layers = recorder.layers
         calls = Counter(id(layer["weight"]) for layer in layers)
-        norms = {id(c.arguments): c.batch_norm for c in recorder.convolutions.values() if c.uses == 1}
+        norms = {
+            id(c.arguments): c.batch_norm for c in recorder.convolutions.values() if c.uses == 1
+        }
         # bfloat16 cannot hold a change of one level, nor tell two near scores apart.
         self._ends = {id(layer["weight"]) for layer in layers[:1] + layers[-1:]}
         self._first = {id(layer["weight"]) for layer in layers[:-1][:1]}

@@ -6,13 +6,18 @@ import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from itertools import count
 from typing import Any, TypeVar
 from uuid import uuid4
 
+import torch
+
 from yoao.core.errors import InputError
 
 T = TypeVar("T")
+# The others wait in a collective while the leader measures. If it dies, torchrun stops them anyway.
+LONGEST_WAIT = timedelta(days=7)
 
 
 class Group:
@@ -104,6 +109,12 @@ class Workers(Group):
                 store.set(f"yoao/welcome/{store.get(f'yoao/hello/{rank}').decode()}", mine)
             time.sleep(0.01)
         return f"yoao/{mine}"
+
+
+def backend_for(device: torch.device | None) -> str:
+    """NCCL refuses two processes on one GPU."""
+    shared = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > torch.cuda.device_count()
+    return "nccl" if device and device.type == "cuda" and not shared else "gloo"
 
 
 def under_torchrun() -> bool:

@@ -20,14 +20,18 @@ def in_workers(work: Callable[[], T], count: int) -> list[T]:
         min_nodes=1, max_nodes=1, nproc_per_node=count, run_id=f"yoao-{os.getpid()}",
         rdzv_backend="c10d", rdzv_endpoint="127.0.0.1:0", local_addr="127.0.0.1",
         max_restarts=RESTARTS,
-        # A fork keeps the imports, which take seconds.
-        start_method="fork" if sys.platform == "linux" else "spawn",
+        start_method=start_method(),
     )  # fmt: skip
     if os.name == "posix" and signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # under nohup
         config.signals_to_handle = "SIGTERM,SIGINT,SIGQUIT"
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     threads = max(torch.get_num_threads() // count, 1)
     return list(elastic_launch(config, as_worker)(work, threads).values())
+
+
+def start_method() -> str:
+    """A fork keeps the imports, which take seconds, but CUDA cannot start in one."""
+    return "fork" if sys.platform == "linux" and not torch.cuda.device_count() else "spawn"
 
 
 def as_worker(work: Callable[[], T], threads: int) -> T:

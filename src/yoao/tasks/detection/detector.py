@@ -17,6 +17,7 @@ from yoao.tasks.detection.goals import DetectorOutput
 # How far past the threshold a score must be, in log-odds, for other rounding not to undo it.
 # TensorFloat-32, which CUDA convolutions use by default, keeps only ten bits.
 GUARD, CUDA_GUARD = 1e-3, 2e-2
+STRONGEST, LOG_ODDS_SPREAD = 20, 10.0  # from a sure detection to the background
 
 
 @dataclass
@@ -45,6 +46,10 @@ class Outputs:
         choices = zip(condition.tolist(), self.images, other.images, strict=True)
         return Outputs([ours if kept else theirs for kept, ours, theirs in choices], self.device)
 
+    def equal(self, other: "Outputs") -> bool:
+        pairs = zip(self.images, other.images, strict=True)
+        return all(a.log_odds.equal(b.log_odds) and a.boxes.equal(b.boxes) for a, b in pairs)
+
     def clone(self) -> "Outputs":
         return Outputs(list(self.images), self.device)
 
@@ -57,9 +62,7 @@ class Outputs:
 
 
 class Detector(Network):
-    """No tuned view: frozen batch norm leaves it little to fold, and bfloat16 moves boxes."""
-
-    softens_attention, tunable = True, False
+    softens_attention, tunable, gives_tensors = True, False, False
     labels: list[int] | None = None  # those that it can give, once its candidates have told
 
     def read(self, inputs: Tensor) -> Outputs:
@@ -78,6 +81,19 @@ class Detector(Network):
     def guard(self, clean: Outputs) -> Tensor:
         guard = CUDA_GUARD if clean.device.type == "cuda" else GUARD
         return torch.full((len(clean.images),), guard, device=clean.device)
+
+    def discrepancy(self, output: Outputs, reference: Outputs) -> float:
+        """Of the strongest candidates' log-odds, sorted, as their own order may vary."""
+        errors = [0.0]
+        for pair in zip(output.images, reference.images, strict=True):
+            count = min(STRONGEST, *(len(image.boxes) for image in pair))
+            if count:
+                a, b = (image.log_odds.amax(1).topk(count).values for image in pair)
+                errors.append(float((a - b).abs().nan_to_num(torch.inf).mean()) / LOG_ODDS_SPREAD)
+        return max(errors)
+
+    def rounding_share(self, reference: Outputs) -> float:
+        return float(self.guard(reference)[0]) / LOG_ODDS_SPREAD
 
     @property
     def classes(self) -> tuple[Sequence[str] | None, Sequence[int] | None]:

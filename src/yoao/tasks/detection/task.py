@@ -111,16 +111,23 @@ class DetectionTask(Task):
         return DetectionGoal(tuple(self.goal_in(one.found, place) for one, place in pairs))
 
     def complete(self, outcome: Outcome, chunk: Problem, final: Outputs, thorough: bool) -> Outcome:
-        """A chunk is one image."""
         assert isinstance(chunk.goal, DetectionGoal)
-        cells = dict[str, Any].fromkeys(("label", "predicted", "clean_confidence", "confidence"))
-        if outcome.result.status != ["invalid"]:
-            before, after = (output.images[0].found for output in (chunk.clean, final))
-            outcome.details = [found.to("cpu").as_lists() for found in (before, after)]
-            cells |= compared(chunk.goal.images[0], after)
-        columns = {name: [cell] for name, cell in (cells | {"clean_class": cells["label"]}).items()}
+        unknown = dict[str, Any].fromkeys(("label", "predicted", "clean_confidence", "confidence"))
+        rows, details = [], list[Any]()
+        for row, status in enumerate(outcome.result.status):
+            before, after = (output.images[row].found for output in (chunk.clean, final))
+            valid = status != "invalid"
+            details.append(
+                [found.to("cpu").as_lists() for found in (before, after)] if valid else None
+            )
+            cells = unknown | (compared(chunk.goal.images[row], after) if valid else {})
+            rows.append(cells | {"clean_class": cells["label"]})
+        columns = {name: [row.get(name) for row in rows] for name in max(rows, key=len)}
         # All attacked images count towards the precision, so all are saved.
-        return replace(outcome, columns=columns, kind=SceneRecord, saves=("fooled", "not_fooled"))
+        return replace(
+            outcome, columns=columns, kind=SceneRecord, saves=("fooled", "not_fooled"),
+            details={"each": details} if len(details) > 1 else details[0],
+        )  # fmt: skip
 
     def goal_in(self, clean: Objects, place: int) -> ImageGoal:
         """From the clean detections of the image at `place`."""
