@@ -134,7 +134,7 @@ for model in (
     zoo.vit,
 ):
     count = {zoo.resnet18: 100, zoo.vgg16: 100, zoo.resnet50: 50, zoo.vit: 30}.get(model, 500)
-    entrants = [Ours(), Ours({"steps": 1}), Ours({"patience": 20})]
+    entrants = [Ours(), Ours({"steps": 1})]
     BENCHMARKS[f"success/{model.__name__}"] = Comparison(model, count, entrants)
 for model in zoo.resnet20, zoo.cifar_lenet, zoo.mnist_lenet:
     entrants = [Ours({"steps": 1}), *ONE_STEP]

@@ -108,18 +108,15 @@ def test_once_takes_another_gradient_only_when_allowed():
     assert free.status == ["fooled"] and free.backwards == 2
 
 
-def test_once_with_patience_leaves_a_path_that_has_gone_flat():
+def test_once_leaves_a_path_that_has_gone_flat():
     def model(u):  # The steep entry gives out just short of the boundary.
         f = 0.95 * torch.tanh(40 * (u[:, 0] - 0.5)) + 0.3 * (u[:, 1] - 0.5) - 1
         return torch.stack([0 * f, f], 1)
 
     x = torch.full((1, 2), 0.5)
-    plain, last, patient = (
-        yoao.attack(model, x, **options)
-        for options in ({}, {"patience": 3, "steps": 1}, {"patience": 3})
-    )
-    assert plain.distance > 0.5 and torch.equal(plain.adversarial, last.adversarial)
-    assert patient.backwards > 1 and 1 / 6 < patient.distance < 0.3
+    single, usual = yoao.attack(model, x, steps=1), yoao.attack(model, x)
+    assert single.distance > 0.5 and single.backwards == 1
+    assert usual.backwards > 1 and 1 / 6 < usual.distance < 0.3
 
 
 def test_once_does_not_run_to_the_corner_on_a_tiny_gradient():

@@ -113,7 +113,7 @@ def test_verdicts_hold_after_a_search_in_bfloat16(
 ):
     monkeypatch.setattr(fitting, "has_fast_bfloat16", lambda device: True)
     model, x, formats = toys.network(), toys.images(150, grid=True), set()
-    model[-1].register_forward_hook(lambda module, inputs, output: formats.add(output.dtype))
+    model[-2].register_forward_hook(lambda module, inputs, output: formats.add(output.dtype))
     result = toys.attack(method, norm, model, x, steps=30, precision=precision)
     assert (torch.bfloat16 in formats) == (precision == "auto" and METHODS[method].gradients > 0)
     assert torch.equal(result.clean_class, toys.classes(model, x))

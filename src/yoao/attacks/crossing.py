@@ -13,7 +13,7 @@ from yoao.core.rows import Rows, where
 GROWTH = 3.0  # the most that a trial may gain over the last, until the crossing is bracketed
 # A trial aims past the root by this share, and by this much of its move from the last trial.
 LEAST_OVERSHOOT, OVERSHOOT_A_MOVE = 0.003, 0.25
-GAIN_PENALTY = 0.05  # Far points can have small margins merely because noise flattens all logits.
+GAIN_PENALTY = 0.25  # A stretch that lowers the margin by less of its gain is not worth keeping.
 
 
 @dataclass
@@ -101,7 +101,8 @@ def find_crossing(
         ends[rows], found[rows] = t.where(kept, ends[rows]), bracket.closed
 
         root = bracket.root(previous, bracket.last)
-        t, gain, points, distance = next_trial(ray, bracket, root, tolerance)
+        may_be_wild = guess is None and number == scout
+        t, gain, points, distance = next_trial(ray, bracket, root, tolerance, may_be_wild)
         # A crossing far past the first guess is far from minimal too, and worth less polish.
         slack = tolerance * (bracket.far.gain / first[rows]).clamp(1, 2) ** 2
         saves = distance * (1 + slack) < bracket.far.distance
@@ -120,13 +121,14 @@ def find_crossing(
 
 
 def next_trial(
-    ray: Ray, bracket: Bracket, root: Tensor, tolerance: float
+    ray: Ray, bracket: Bracket, root: Tensor, tolerance: float, may_be_wild: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Its t, gain, point and distance."""
+    """Its t, gain, point and distance. After a tiny gradient, the last t is no guide to it."""
     aim, last = bracket.next_gain(root, tolerance), bracket.last
     doubtful = bracket.closed & ~bracket.is_believable()
     longest = (bracket.far.distance / 2).where(doubtful, torch.inf)
-    t = ray.aim(aim, None, longest, ray.scaled(last.t, aim / last.gain), tolerance / 8)
+    guess = None if may_be_wild and doubtful.any() else ray.scaled(last.t, aim / last.gain)
+    t = ray.aim(aim, None, longest, guess, tolerance / 8)
     if ray.threat.has_whole_distances:
         # A few percent in gain can be worth a whole level or entry.
         whole = t.minimum(bracket.far.t).ceil() - 1
