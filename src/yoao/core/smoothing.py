@@ -28,7 +28,7 @@ OTHER_ACTIVATIONS = {
     F.celu, F.softplus, torch.tanh, Tensor.tanh,
 }  # fmt: skip
 # For those, a narrower secant is the tangent, and a wider one loses a transformer's gradient.
-NARROWEST, WIDEST = 0.15, 1.0
+NARROWEST, WIDEST = 0.15, 0.6
 Activation = Callable[..., Tensor]  # of z, and whether to work in place
 
 
