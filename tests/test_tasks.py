@@ -106,6 +106,16 @@ def test_the_worst_case_of_a_linear_regressor_is_its_closed_form():
     assert found.metrics["mae"] == pytest.approx(float(again), rel=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:.*No gradient at all")
+@pytest.mark.parametrize("queries", [None, 200])
+def test_the_worst_case_is_searched_for_without_gradients_too(queries):
+    model, x = toys.linear(classes=1, shape=(10,)), toys.images(8, shape=(10,))
+    found = yoao.evaluate(toys.in_numpy(model), x, task=Regression(9), eps=0.1, queries=queries)
+    worst = 0.1 * float(model[-1].weight.detach().abs().sum())
+    assert found.metrics["mae"] == pytest.approx(worst, rel=0.05)
+    assert found.result.forwards.max() <= (queries or math.inf)
+
+
 def test_the_worst_case_of_separate_tags_turns_all_that_can_be_turned():
     x = toys.images(20, shape=(12,))
 

@@ -67,6 +67,11 @@ def only(values: Sequence[Any], kept: Sequence[bool]) -> list[Any]:
     return [value if keep else None for value, keep in zip(values, kept, strict=True)]
 
 
+def by_input(details: Any) -> list[Any]:
+    """A chunk of several images lists their details under "each"."""
+    return details["each"] if isinstance(details, dict) else [details]
+
+
 def boxes_of(name: str, details: Any, class_names: Sequence[str]) -> list[Box]:
     """From the `details` of the image with this id."""
     return [

@@ -130,9 +130,12 @@ class Threat:
         """The nearest grid values, bit for bit what `pixels / 255` gives for a saved image."""
         assert self.bounds and self.levels
         low, steps = self.bounds[0], self.levels - 1
+        divisor = points.new_full((), steps)  # CUDA would multiply by a reciprocal.
         if self.bounds == (0, 1):
-            return (points * steps).round_().div_(steps)
-        return (points - low).mul_(steps / self.span).round_().mul_(self.span).div_(steps).add_(low)
+            return (points * steps).round_().div_(divisor)
+        return (
+            (points - low).mul_(steps / self.span).round_().mul_(self.span).div_(divisor).add_(low)
+        )
 
     def _make_valid(self, points: Tensor) -> Tensor:
         if self.bounds:

@@ -1,7 +1,6 @@
 """Images that are stored encoded, in files or in a table, as a data set."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from yoao.core.errors import InputError, brief
 from yoao.core.samples import ReadTruth
+from yoao.core.threads import background
 from yoao.data.depth import DEEP, UNREADABLE, WIDENING, Depth, Source
 from yoao.data.fitting import Fitting
 from yoao.data.imageset import ImageSet
@@ -107,7 +107,7 @@ def from_encoded(
         return pixels
 
     def read(rows: Sequence[int]) -> Tensor:
-        with ThreadPoolExecutor(torch.get_num_threads()) as decoders:
+        with background(min(torch.get_num_threads(), max(len(rows), 1))) as decoders:
             return torch.stack(list(decoders.map(read_one, rows)))
 
     def source(row: int) -> bytes:

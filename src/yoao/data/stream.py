@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 
 from yoao.core.errors import InputError, brief
 from yoao.core.samples import ReadTruth, Samples
+from yoao.core.threads import background
 from yoao.data.imageset import ImageSet
 from yoao.data.pictures import as_shares, as_shown
 
@@ -63,7 +63,7 @@ def read_ahead(data: ImageSet, size: int, starts: Iterable[int]) -> Iterator[Sam
     if data.loader:  # A photo at full size is slow to attack, and too large to hold in advance.
         yield from map(read, starts)
         return
-    with ThreadPoolExecutor(1) as reader:
+    with background() as reader:
         coming = None
         for start in starts:
             ready, coming = coming, reader.submit(read, start)

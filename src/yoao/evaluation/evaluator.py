@@ -1,7 +1,8 @@
 """Takes each block of inputs through the budgets, and keeps the worst case of each input."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +16,7 @@ from yoao.attacks.superdeepfool import bisect
 from yoao.core.diagnostics import Diagnostics
 from yoao.core.errors import InputError
 from yoao.core.goals import INVALID, STATUSES, Output
+from yoao.core.ledger import QueryOracle
 from yoao.core.measures import tally_of
 from yoao.core.network import Model
 from yoao.core.oracle import Oracle
@@ -76,6 +78,13 @@ class Evaluator(Runner):
     def has_gradients(self) -> bool:
         return not (self.outsider.active or self.of_model["failed/no gradient"])
 
+    @property
+    def _queries_for_harm(self) -> int:
+        """Of a cap, the part that is kept for the worst cases."""
+        if not (self.task.graded and self.plan.budgets and (cap := self.outsider.cap)):
+            return 0
+        return cap if self.task.accuracy else cap // 2
+
     def chunk_size(self, entries: int) -> int:
         size = min(2 ** int(math.log2(max(BLOCK_ENTRIES // entries, 1))), BLOCK_ROWS)
         return self.fixed_chunk_size or min(size, self.task.most_rows(entries) or size)
@@ -111,7 +120,8 @@ class Evaluator(Runner):
         nowhere = torch.full_like(problem.x[:, 0], math.inf, dtype=torch.float64)
         breaks = Breaks(problem.x.clone(), nowhere, [""] * len(problem))
         if len(problem) and not self.task.accuracy and self.outsider.active:
-            search_from_outside(problem, self.plan, breaks.take, found)
+            with withholding(problem, self._queries_for_harm):
+                search_from_outside(problem, self.plan, breaks.take, found)
         elif len(problem) and not self.task.accuracy:
             search = self._within_budgets if self.plan.budgets else self._without_budget
             search(problem, breaks, found)
@@ -183,7 +193,12 @@ class Evaluator(Runner):
                     worst.offer(among[places], known)
                 if eps:
                     effort, at = self.plan.effort, f"@{eps!r}"
-                    worsen(problem, worst, self.task, effort, self.has_gradients, found, at)
+                    queries = self._queries_for_harm // len(self.plan.budgets)
+                    if eps == self.plan.budgets[-1]:  # It may have all that is left.
+                        queries = self.outsider.cap or 0
+                    worsen(
+                        problem, worst, self.task, effort, self.has_gradients, found, at, queries
+                    )
             new = where(goal[attacked].reached(worst.output[among]) & (breaks.budget > eps))
             found.add("broke/worst case", int(breaks.budget[new].isinf().sum()))
             breaks.take(new, worst.points[among[new]], eps, ["worst case"] * len(new))
@@ -285,6 +300,16 @@ class Evaluator(Runner):
         if not self.plan.budgets:
             return result, holds
         return verify(chunk, attacked, points[attacked], result.success[attacked])[0], holds
+
+
+@contextmanager
+def withholding(problem: Problem, queries: int) -> Iterator[None]:
+    """Keeps so many of each row's queries from the searches within."""
+    oracle = problem.oracle
+    assert isinstance(oracle, QueryOracle)
+    oracle.withheld += queries
+    yield
+    oracle.withheld -= queries
 
 
 def on_the_grid(problem: Problem, examples: Tensor, gradients: bool) -> Closest:

@@ -2,26 +2,27 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from yoao.attacks import METHODS
 from yoao.attacks.ascent import Step, ascend
 from yoao.attacks.margin_pgd import STEP_SIZES, descent, full_step, noise
-from yoao.attacks.queries import search_randomly
 from yoao.core.best import Best
 from yoao.core.diagnostics import Diagnostics
-from yoao.core.goals import Output
+from yoao.core.goals import Goal, Output
 from yoao.core.norms import dot
 from yoao.core.oracle import Passes
 from yoao.core.problem import Problem
 from yoao.core.task import Task
-from yoao.evaluation.black_box import pushed
+from yoao.evaluation.black_box import by_scores
 
 STEPS, QUERIES, SMOOTHING = 24, 400, 0.5
 LATER_START = 0.35  # Later searches start harder, which suits other inputs than the softest does.
-WIDEST_WINDOW = 0.6
+MIDWAY = 0.5  # the hardness of the soft harm, for a search without gradients
 SAMPLE = 4  # inputs, for the test of the gradients
 SHORT_STEP, KEPT_SHARE = 0.05, 0.4  # of the budget; of the rise that the gradient promises for it
 GOAL_FIRST = 1e9  # A point that reaches the goal is worse than any that does not.
@@ -44,11 +45,32 @@ class Worst(Best):
         return cls.at(problem, points, problem.oracle.outputs(points, problem.rows))
 
 
+@dataclass(frozen=True)
+class MoreHarm(Goal):
+    """A goal that comes nearer with the harm and is never reached, so that no search stops."""
+
+    goal: Goal
+    at_first: Tensor
+
+    def __getitem__(self, rows: Tensor | slice) -> Self:
+        return replace(super().__getitem__(rows), goal=self.goal[rows])
+
+    def gaps(self, output: Output) -> Tensor:
+        gain = self.goal.soft_harm(output, MIDWAY) - self.at_first
+        return -F.softplus(-gain.asinh())[:, None]
+
+    def valid(self, output: Output) -> Tensor:
+        return self.goal.valid(output)
+
+
 def worsen(
     problem: Problem, worst: Worst, task: Task, effort: float, gradients: bool,
-    found: Diagnostics, at: str,
+    found: Diagnostics, at: str, queries: int | None = None,
 ) -> None:  # fmt: skip
-    """Improves on `worst` in place. Doubts are recorded under the suffix `at`."""
+    """Improves on `worst` in place. Doubts are recorded under the suffix `at`.
+
+    `queries` are for a search without gradients, where the model's passes are capped.
+    """
     rows, misled = problem.all_rows(), not gradients
     if gradients:
         for points in searches(problem, task, effort):
@@ -59,12 +81,10 @@ def worsen(
         found.record(f"misleading{at}", problem.rows[:SAMPLE], failed)
         misled = bool(failed.float().mean() > 0.25)
     if misled:
-        queries = math.ceil(QUERIES * effort)
-
-        def propose(live: Problem, points: Tensor, asked: int) -> Tensor:
-            return pushed(live, points, WIDEST_WINDOW * (1 - asked / queries))
-
-        search_randomly(problem, worst, propose, queries, False, Worst.at)
+        endless = MoreHarm(problem.goal, problem.goal.soft_harm(problem.clean, MIDWAY))
+        queries = queries or math.ceil(QUERIES * effort)
+        best = by_scores(replace(problem.aside(problem.threat), goal=endless), queries)
+        worst.offer(rows, Worst.at(problem, best.points, best.output))
 
 
 def searches(problem: Problem, task: Task, effort: float) -> list[Tensor]:

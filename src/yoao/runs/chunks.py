@@ -4,7 +4,7 @@ import heapq
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
@@ -15,11 +15,12 @@ from torch import Tensor
 from yoao.attacks.runner import Runner
 from yoao.core.diagnostics import Diagnostics
 from yoao.core.measures import summary_of
-from yoao.core.outcome import Outcome
+from yoao.core.outcome import Outcome, by_input
 from yoao.core.progress import progress_bar
 from yoao.core.records import Record
 from yoao.core.result import Result
 from yoao.core.samples import working_dtype
+from yoao.core.threads import background
 from yoao.data.depth import SHALLOW
 from yoao.report.queries import by_queries
 from yoao.report.summary import summarize
@@ -95,7 +96,8 @@ class ChunkRun:
     def details(self) -> Iterable[Any]:
         if not self.job.folder:
             return self._kept.details
-        return (self.folder.piece(start)["details"] for start in self.starts)
+        pieces = (self.folder.piece(start) for start in self.starts)
+        return (own for piece in pieces for own in by_input(piece["details"]))
 
     def _in_memory(self, manifest: Manifest) -> Run:
         runner, parts, inputs, own = self.runner, [], {}, []
@@ -156,7 +158,7 @@ class ChunkRun:
         self._clock, shown = time.perf_counter(), 0
         with (
             progress_bar(self.runner.settings.name, count, show, count - left) as advance,
-            ThreadPoolExecutor(1) as saver,
+            background() as saver,
         ):
 
             def receive(outcome: Outcome) -> None:

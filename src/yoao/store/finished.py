@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from yoao.core.errors import InputError
-from yoao.core.outcome import Outcome, boxes_of
+from yoao.core.outcome import Outcome, boxes_of, by_input
 from yoao.core.records import Box, Record, SceneRecord
 from yoao.core.result import Result
 from yoao.data.depth import DEEP, SHALLOW
@@ -251,7 +251,7 @@ class Collector:
         # Enough to tell other inputs apart, and far quicker than a digest of them all.
         self._sums.update(inputs.flatten(1).sum(1).float().cpu().numpy().tobytes())
         self.records += records
-        self.details.append(outcome.details)
+        self.details += by_input(outcome.details)
         self._results.append(result)
 
     def finish(
@@ -261,8 +261,8 @@ class Collector:
         for _, place, original in self._originals:
             self.records[-place].original = name = f"originals/{-place}"
             originals[name] = original
-        if isinstance(self.records[0], SceneRecord):  # Each is a chunk, and has a size of its own.
-            examples: Any = [result.adversarial[0] for result in self._results]
+        if isinstance(self.records[0], SceneRecord):  # Each image may have a size of its own.
+            examples: Any = [image for result in self._results for image in result.adversarial]
             result = Result.joined([replace(r, adversarial=r.success) for r in self._results])
             result = replace(result, adversarial=examples)
             for record, details in zip(self.records, self.details, strict=True):
