@@ -3,6 +3,7 @@
 import math
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -138,7 +139,11 @@ def test_the_commands_files_have_the_cosines_that_it_reports():
     model, (images, partners, same) = encoder(), some_pairs(4)
     save("a", images), save("b", partners)
     Path("pairs.csv").write_text("".join(f"a/{n},b/{n},{int(same[n])}\n" for n in range(4)))
+    np.save("b.npy", model(partners).numpy())
+    np.savez("a.npz", images=(255 * images).round().byte().numpy(), labels=np.arange(4))
     for words, others in [
+        ("embedding --data a.npz --targets b.npy --task-option cosine=0.999", partners),
+        ("embedding --data a --labels b.npy --task-option cosine=-0.5", partners),
         ("embedding --data a --targets b/1.png", partners[[1] * 4]),
         ("embedding --data a --targets b --task-option cosine=0.999", partners),
         ("embedding --data a --labels b --task-option cosine=-0.5", partners),
@@ -148,4 +153,5 @@ def test_the_commands_files_have_the_cosines_that_it_reports():
         places = [int(Path(row["id"]).stem[-1]) for row in rows]
         cosines = F.cosine_similarity(model(saved), model(others[places]))
         assert [float(row["cosine"]) for row in rows] == pytest.approx(cosines.tolist(), abs=1e-4)
-        assert len(rows) > 2 and "Compared with" in Path("run/report.html").read_text()
+        shown = "Compared with" in Path("run/report.html").read_text()
+        assert len(rows) > 2 and shown == (".npy" not in words)

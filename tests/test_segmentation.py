@@ -117,6 +117,8 @@ def test_targets_are_a_class_or_a_region(budget):
     part = yoao.attack(model, images, targets=region, **options)
     assert part.metrics["target_rate"] == 1
     assert (toys.classes(model, part.adversarial)[:, 2:4] == 1).all()
+    by_text = yoao.attack(model, images, targets="2", **options)
+    assert by_text.adversarial.equal(whole.adversarial)
     assert part.adversarial[:, :, 4:].equal(images[:, :, 4:])
 
 

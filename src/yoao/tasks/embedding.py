@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -18,11 +19,12 @@ from yoao.core.norms import L2, dot, unit
 from yoao.core.oracle import Oracle
 from yoao.core.samples import as_tensor
 from yoao.core.task import Request, Task
+from yoao.data.arrays import read_npy
 from yoao.data.encoded import Request as DataRequest
 from yoao.data.imageset import ImageSet, Truth
 from yoao.data.load import load
 from yoao.data.pairs import load_pairs, packed, references_for
-from yoao.data.paths import path_and_split
+from yoao.data.paths import located
 from yoao.tasks.shrinking import shrinking
 
 USUAL_AWAY, USUAL_TOWARDS = 0.5, 0.9  # cosines
@@ -198,22 +200,40 @@ class Embedding(Comparing):
         return References(**vars(request) | changed)
 
     def load(self, path: Path, labels: Path | None, columns: Any, request: Any) -> Any:
-        """Classes say nothing here. A folder as `labels` holds each input's reference."""
-        if not path_and_split(path)[0].is_dir() or (labels and labels.is_file()):
-            return None
-        data = load(path, Path("none"), columns, request)
-        if labels is None or str(labels).lower() == "none":
-            return data
-
-        def with_references(part: ImageSet) -> ImageSet:
-            others = references_for(part, labels, request)
-            truth = Truth(lambda rows: others.read(rows).inputs, others.source)
-            return replace(part, truth=truth).reading(others.files)
-
-        return data.mapped(with_references)
+        """Classes say nothing here. `labels` may hold each input's reference."""
+        given = labels and str(labels).lower() != "none"
+        if given and labels and (labels.expanduser().is_dir() or labels.suffix.lower() == ".npy"):
+            if str(path).lower().endswith(".npy"):
+                return None
+            data = self.load(path, None, columns, replace(request, limit=None))
+            return data.mapped(partial(with_references, labels, request)).limited(request.limit)
+        if not given and Path(path).expanduser().is_dir():
+            labels = Path("none")
+        data = load(
+            path, labels, columns, replace(request, truth=partial(as_tensor, name="labels"))
+        )
+        classes = data.truth and data.truth.read([0]).numel() == 1
+        return data.mapped(lambda part: replace(part, truth=None)) if classes else data
 
     def read_targets(self, text: str, data: Any, model: Model) -> Any:
+        if text.endswith(".npy"):
+            return None
         return references_for(data, Path(text), DataRequest(model)).read(slice(None)).inputs
+
+
+def with_references(path: Path, request: DataRequest, data: ImageSet) -> ImageSet:
+    """From a folder of images, or from a file of embeddings in the order of the inputs."""
+    if (path := located(path)).is_dir():
+        others = references_for(data, path, request)
+        truth = Truth(lambda rows: others.read(rows).inputs, others.source)
+        return replace(data, truth=truth).reading(others.files)
+    rows = as_tensor(read_npy(path), "references")
+    if rows.shape[:1] != (len(data),):
+        raise InputError(
+            f"{path} has shape {tuple(rows.shape)}, for {len(data)} images; give a row for each, "
+            "in the order of their names."
+        )
+    return replace(data, truth=Truth.of(rows)).reading(lambda: [path])
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,6 @@ MAP_BATCH_SIZE = 16  # Each pixel is an example, and has its own logits.
 STEPS_WATCHED = 10  # of the attack after each epoch
 # A model has been trained if its loss is under this share of that with other inputs' truths.
 TRAINED_SHARE, ROWS_TRIED = 0.75, 32
-ENCODER_RATE = 5e-5  # Its embeddings are to stay as they are.
 
 
 class TaskTrainer(Trainer):
@@ -120,7 +119,7 @@ class MapTrainer(TaskTrainer):
 class EncoderTrainer(TaskTrainer):
     """Each input's truth is its clean embedding by the model as it was given."""
 
-    figures, watched, fine_tuning_rate = ("clean_cosine", "robust_cosine"), "cosine", ENCODER_RATE
+    figures, watched = ("clean_cosine", "robust_cosine"), "cosine"
 
     def read_through(self, model: Any) -> tuple[Network, Learner]:
         normalize, cpu = self.config.threat.normalize, torch.device("cpu")

@@ -69,7 +69,6 @@ class Trainer:
 
     figures = "clean_accuracy", "robust_accuracy"  # the names of what `measure` gives
     reader: type[Network] = Classifier
-    fine_tuning_rate = FINE_TUNING
 
     def __init__(
         self, model: Any, data: Indexed, config: TrainingConfig, rank: int = 0, size: int = 1
@@ -96,7 +95,7 @@ class Trainer:
 
         clean = self.measure(attack=False)[0]
         tuning = self.is_trained(clean) or config.new_head
-        rate = config.learning_rate or (self.fine_tuning_rate if tuning else FROM_SCRATCH)
+        rate = config.learning_rate or (FINE_TUNING if tuning else FROM_SCRATCH)
         self.record, self.best = Record(rate), self.weights()
         steps = config.epochs * self.steps_per_epoch
         schedule = Schedule(steps, config.batch_size, rate, config.weight_decay, seed)

@@ -14,7 +14,8 @@ from yoao.core.network import Model, Normalize
 from yoao.core.oracle import Oracle
 from yoao.core.records import class_name
 from yoao.core.task import Request, Task
-from yoao.data.classes import look_up
+from yoao.data.classes import is_index, look_up
+from yoao.data.imageset import class_names_of
 from yoao.data.maps import load_maps
 from yoao.tasks.segmentation.goal import IGNORED, PixelGoal, by_class, class_counts
 from yoao.tasks.segmentation.overlays import overlay
@@ -131,8 +132,10 @@ class Segmentation(Task):
         return load_maps(path, labels, request, self.ignore, columns.label_offset, count)
 
     def read_targets(self, text: str, data: Any, model: Model) -> Any:
-        names = getattr(model, "class_names", None) or getattr(data, "class_names", None)
-        if found := look_up([text], names or ()):
+        if text.endswith(".npy"):
+            return None
+        found = look_up([text], class_names_of(model, data))
+        if found := found or (is_index(text) and {text: int(text)}):
             return torch.tensor([found[text]])
         raise InputError(
             f"The model has no single class named {text!r}; give its index, or maps as a .npy file."
