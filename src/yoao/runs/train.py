@@ -21,7 +21,7 @@ from yoao.evaluation.config import EvaluationConfig
 from yoao.models.weights import Checkpoint, with_weights
 from yoao.runs.chunks import Done
 from yoao.runs.detect import run_detection
-from yoao.runs.distributed import Workers
+from yoao.runs.distributed import LONGEST_WAIT, Workers, backend_for
 from yoao.runs.evaluate import run_evaluation
 from yoao.runs.job import Job
 from yoao.runs.manifest import annotation_digest, manifest
@@ -188,10 +188,10 @@ def process_group(job: Job) -> Iterator[None]:
     if not isinstance(group := job.group, Workers):
         yield
         return
-    backend = "nccl" if job.device and job.device.type == "cuda" else "gloo"
     distributed.init_process_group(
-        backend, store=group.store, rank=group.rank, world_size=group.size
-    )
+        backend_for(job.device), store=group.store, rank=group.rank, world_size=group.size,
+        timeout=LONGEST_WAIT,
+    )  # fmt: skip
     try:
         yield
     finally:

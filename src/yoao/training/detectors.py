@@ -14,6 +14,7 @@ from torch.nn.modules.dropout import _DropoutNd
 from yoao.attacks.detection import DetectionRunner, detection_settings
 from yoao.core.errors import InputError
 from yoao.core.objects import Objects
+from yoao.core.outcome import by_input
 from yoao.core.rows import where
 from yoao.core.samples import Samples
 from yoao.core.seeds import own_random_numbers
@@ -132,7 +133,7 @@ class DetectorTrainer(Trainer):
         """The held-out mAP, clean and attacked."""
         runner = self.attack(*self.held_out_scenes, STEPS_WATCHED if attack else 1)
         details: list[Any] = []
-        runner.run(lambda outcome: details.append(outcome.details))
+        runner.run(lambda outcome: details.extend(by_input(outcome.details)))
         self.known_classes = runner.network.classes
         self.annotations = self.annotations.labelled_for(*self.known_classes)
         self.classes, done = 1, figures_of(details, (), runner.annotations, 0.5)

@@ -92,10 +92,10 @@ class PixelGoal(Goal):
         """Its gradient is that of the pixels that are needed, the more the further they lag."""
         counted, pixels = self.aim != IGNORED, Pixels.of(output, self.aim, self.targeted)
         margins = pixels.margins().masked_fill_(~counted, -math.inf)
-        count = counted.sum(1).double()
+        count = counted.sum(1).cpu().double()
         spare = (count - (self.share * count - 1e-6).ceil().clamp(min=1)).long().clamp(min=0)
         hardest = margins.topk(1 + max(spare.tolist(), default=0)).values
-        last = hardest.gather(1, spare[:, None]).nan_to_num(math.nan, math.inf, 0)
+        last = hardest.gather(1, spare := spare[:, None].to(output.device)).nan_to_num(math.nan, math.inf, 0)
         if not output.requires_grad:
             return last[:, 0]
         temperature = USUAL_WARMTH * self.usual_margin if temperature is None else temperature
@@ -106,7 +106,7 @@ class PixelGoal(Goal):
             # Where two true classes swap, the pixels along their border stay right. So at first
             # the pixels are steered to classes that the image does not hold.
             handicap = HANDICAP * (temperature - COLD * self.usual_margin).clamp(min=0)
-            present = class_counts(self.truth, pixels.logits.shape[1]) > spare[:, None]
+            present = class_counts(self.truth, pixels.logits.shape[1]) > spare
             pixels.rivals.sub_((handicap[:, None] * present)[..., None])
         weights /= weights.sum(1, keepdim=True).clamp(min=TINY)
         # Likewise the nearest rival need not be the highest, so at first many share the pull.

@@ -177,11 +177,11 @@ class Segmentation(Task):
     def metrics(self, totals: Mapping[str, Tensor]) -> dict[str, float]:
         """Over all the pixels of a run. The mean IoU is of the classes that the truth holds, so
         that an attack cannot lower it by bringing in others."""
-        true, found, right = (totals[name].double() for name in ("true", "found", "right"))
+        true, found, right = (totals[name].cpu().double() for name in ("true", "found", "right"))
         overlaps = (right / (true + found - right))[true > 0]
         figures = {"pixel_accuracy": right.sum() / true.sum(), "miou": overlaps.mean()}
         if "aimed" in totals:
-            figures["target_rate"] = totals["hit"].double() / totals["aimed"]
+            figures["target_rate"] = totals["hit"] / totals["aimed"]
         return {name: float(value) for name, value in figures.items()}
 
     def words(self, goal: PixelGoal, output: Tensor, names: Sequence[str]) -> list[str]:
