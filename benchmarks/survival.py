@@ -60,7 +60,7 @@ def kornia_pgd(model, images, labels, steps):
     return torch.cat(found)
 
 
-def beside_kornia(name, device, count=50, peer_steps=(20,)):
+def beside_kornia(name, device, count=50, peer_steps=(10, 20)):
     model = zoo.imagenet_model(MODELS[name]).requires_grad_(False).to(device)
     images, labels = (part.to(device) for part in zoo.imagenet(PHOTOS))
     right = torch.cat([model(part).argmax(1) for part in images.split(8)]) == labels

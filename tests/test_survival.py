@@ -202,6 +202,18 @@ def test_an_evaluation_counts_the_inputs_that_no_lasting_example_breaks():
     assert 0.9 < curve.median_distance / (distances.quantile(0.5) + PUSH / 2) < 1.25
 
 
+def test_a_model_without_gradients_is_attacked_through_a_substitute_and_not_evaluated():
+    model, x = toys.linear(shape=(3, 32, 32)), photos(4)
+    options = {"norm": "linf", "eps": 0.05, "survive": SURVIVE, "substitute": model}
+
+    def service(batch):
+        return model(batch).detach().numpy()
+
+    assert yoao.attack(service, x, **options).success.all()
+    with pytest.raises(yoao.InputError, match="needs the model's gradients"):
+        yoao.evaluate(service, x, **options)
+
+
 class Blob(nn.Module):
     """Finds the bright blob wherever it is, as surely as it is bright."""
 

@@ -6,7 +6,6 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from yoao.attacks.once import MARGIN_GRADIENT
 from yoao.attacks.treated import TreatedOracle, are_clear, treated_margin
 from yoao.core.norms import SmoothNorm, unit
 from yoao.core.problem import Problem
@@ -16,7 +15,7 @@ from yoao.core.rows import where
 # These were tuned on ResNet-18 and ConvNeXt-atto, under JPEG and a resize.
 MOST_STEPS, FEW_STEPS, MANY_STEPS = 20, 8, 24  # within a budget; for `once`; for `tight`
 SPARSE_FACTOR, WARP_FACTOR = 2, 3  # A few entries, and a moving picture, take more draws to learn.
-MOMENTUM = 0.85
+MOMENTUM, SMOOTHING = 0.85, 1.0
 SETTLING_STEPS, LAST_STRIDE = 12, 0.3  # in which a step falls from the budget to that share of it
 WINDOW = 3  # A row stops when so many draws in a row are clear of the boundary.
 LEAST_WEIGHT = 0.15  # of the newest gradient in the average
@@ -110,7 +109,7 @@ def lengthened(problem: Problem, ray: Ray, length: Tensor) -> Tensor:
     growing, length = torch.zeros_like(rows, dtype=torch.bool), length.clone()
     while len(rows):
         live = problem[rows]
-        margin = treated_margin(live, points[rows])
+        margin = treated_margin(live, points[rows], estimate=True)
         if len(last := where((run[rows] == needed - 1) & (margin < 0))):
             margin[last] = live.goal[last].margin(live[last].judge(points[rows[last]]))
         failed = ~(margin < 0)
@@ -128,7 +127,10 @@ def lengthened(problem: Problem, ray: Ray, length: Tensor) -> Tensor:
 
 
 def margin_and_gradient(problem: Problem, points: Tensor) -> tuple[Tensor, Tensor]:
-    output, gradient = problem.margin_gradient(points, None, MARGIN_GRADIENT.smoothing)
+    """Of a fresh draw. `Problem.margin_gradient` may put the answer to the point in its place."""
+    output, gradient = problem.oracle.differentiate(
+        points, problem.rows, lambda z, part: problem.goal[part].margin(z), SMOOTHING
+    )
     return problem.goal.margin(output), gradient
 
 

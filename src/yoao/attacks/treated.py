@@ -41,16 +41,17 @@ class TreatedOracle(Oracle):
         self._starts = torch.rand(len(self.cost.steps), len(processing.ranges))
         self._drawn = self._gradients = 0
 
-    def treated(self, x: Tensor, rows: Tensor) -> Output:
-        """The answer of the caller's own model, after a fresh draw for each row."""
+    def treated(self, x: Tensor, rows: Tensor, estimate: bool) -> Output:
+        """The answer of the caller's own model, or the tuned view's `estimate`, to a fresh draw."""
+        ask = Oracle.estimates if estimate else Oracle.draw
         # A photo at full size goes to the model's loader at whatever size it has come to.
         draws = self._draw(x, rows, any_size=self.network.resize is not None)
         if all(drawn.value.shape[1:] == self.shape for drawn in draws):
-            return in_own_frame(self.draw(values_of(draws), rows), draws, self.shape)
+            return in_own_frame(ask(self, values_of(draws), rows), draws, self.shape)
         outputs, sized = [], copy(self)
         for drawn, row in zip(draws, rows.split(1), strict=True):
             sized.shape = drawn.value.shape[1:]
-            outputs.append(sized.draw(drawn.value.flatten(1), row))
+            outputs.append(ask(sized, drawn.value.flatten(1), row))
         return joined(tuple(outputs))
 
     def pulled(self, gradient: Tensor, x: Tensor, rows: Tensor) -> Tensor:
@@ -111,10 +112,10 @@ def treating(problem: Problem, processing: Processing, averaged: int = 1) -> Pro
     return replace(problem, oracle=TreatedOracle(problem, processing, averaged), cache=None)
 
 
-def treated_margin(problem: Problem, points: Tensor) -> Tensor:
-    """On a fresh draw, by the caller's own model. An output that is not finite fools nobody."""
+def treated_margin(problem: Problem, points: Tensor, estimate: bool = False) -> Tensor:
+    """On a fresh draw. An output that is not finite fools nobody."""
     assert isinstance(problem.oracle, TreatedOracle)
-    output = problem.oracle.treated(points, problem.rows)
+    output = problem.oracle.treated(points, problem.rows, estimate)
     return problem.goal.margin(output).where(problem.goal.valid(output), math.inf)
 
 

@@ -40,11 +40,7 @@ class SurvivalEvaluator(Evaluator):
     def set_up(self, oracle: Oracle, x: Tensor, head: Threat) -> Oracle:
         self.processing.check(oracle.shape, head.bounds)
         oracle = super().set_up(oracle, x, head)
-        if not self.has_gradients:
-            raise InputError(
-                "survive needs gradients, and the model gives none; give a differentiable "
-                "`substitute`, or leave survive out."
-            )
+        self._check_gradients()
         return oracle
 
     def _within_budgets(self, problem: Problem, breaks: Breaks, found: Diagnostics) -> None:
@@ -88,7 +84,16 @@ class SurvivalEvaluator(Evaluator):
 
     def build_problem(self, samples: Samples) -> Problem:
         self._shares: dict[int, float] = {}  # the survival of each broken row of the chunk
-        return super().build_problem(samples)
+        chunk = super().build_problem(samples)
+        self._check_gradients()  # A model that is only queried is never set up here.
+        return chunk
+
+    def _check_gradients(self) -> None:
+        if not self.has_gradients:
+            raise InputError(
+                "An evaluation with survive needs the model's gradients, and it gives none; use "
+                "attack, with survive and a differentiable `substitute`."
+            )
 
     def _verified(
         self, chunk: Problem, attacked: Tensor, breaks: Breaks, found: Diagnostics
@@ -124,7 +129,7 @@ def strongest(
         else:
             start = (live.x, live.threat.project(plain[rows]), best.points[rows])[turn]
             points = lasting.spend_from(live, start, steps)
-        margins = torch.stack([treated_margin(live, points) for _ in range(PROBES)])
+        margins = torch.stack([treated_margin(live, points, estimate=True) for _ in range(PROBES)])
         # A verdict is in doubt until the draws clear the floor with room to spare.
         own = margins.nan_to_num().quantile((1 + processing.floor) / 2, dim=0)
         own = own.maximum(live.goal.margin(live.judge(points))).nan_to_num(math.inf)

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from yoao.attacks.config import AttackConfig
 from yoao.attacks.method import Method, free
 from yoao.core.errors import InputError
-from yoao.core.goals import Goal
+from yoao.core.goals import Goal, Output
 from yoao.core.norms import NORMS, TINY
 from yoao.core.outputs import spread
 from yoao.core.problem import Problem
@@ -179,7 +179,10 @@ class DetectorPatchFitter(PatchFitter):
         return min(usual, MOST_SIDE)
 
     def slope(self, problem: Problem, points: Tensor, fading: float) -> Tensor:
-        return problem.margin_gradient(points, None, SMOOTHING * fading)[1]
+        def margin(output: Output, part: slice) -> Tensor:
+            return problem.goal[part].margin(output)
+
+        return problem.oracle.differentiate(points, problem.rows, margin, SMOOTHING * fading)[1]
 
     def problem_of(self, rows: list[int]) -> Problem:
         (row,), image = rows, self.data.read(rows).inputs
