@@ -148,11 +148,16 @@ def request_for(
 ) -> Request:
     truth = None if samples.labels is None else task_of(settings).read_truth(samples.labels)
     labels, targets = (
-        None if values is None else values.to(device, copy=True)
+        None if values is None else on_device(values, device)
         for values in (truth, chunk_targets(settings, samples.places, count))
     )
     places = torch.arange(samples.start, samples.places.stop, device=device)
     return Request(places, labels, targets, settings.confidence)
+
+
+def on_device(values: Tensor, device: torch.device) -> Tensor:
+    single = device.type == "mps" and values.dtype == torch.float64
+    return values.to(device, torch.float32 if single else values.dtype, copy=True)
 
 
 def chunk_targets(settings: AttackConfig, places: slice, count: int | None) -> Tensor | None:

@@ -17,6 +17,7 @@ from yoao.core.best import Best
 from yoao.core.norms import L1, L2, TINY, Linf, Norm, dot
 from yoao.core.problem import Problem
 from yoao.core.rows import Rows, where
+from yoao.core.samples import precise
 from yoao.core.threat import Threat
 
 GRADIENTS, TRIES = 3, 3  # linear models, and corrections of what each one has to gain
@@ -77,9 +78,9 @@ def cheapest(threat: Threat, w: Tensor, gain: Tensor) -> Tensor:
     whole step, and each side of that jump is a branch.
     """
     assert threat.spacing is not None
-    slope, norm, spacing = threat.masked(w).abs().double(), threat.norm, threat.spacing.double()
+    slope, norm, spacing = precise(threat.masked(w).abs()), threat.norm, precise(threat.spacing)
     scale = slope.amax(1, True).clamp(min=TINY)
-    room = threat.room(w).double().clamp(max=FURTHEST) * (slope > 0)
+    room = precise(threat.room(w)).clamp(max=FURTHEST) * (slope > 0)
     best = Best.none(room)
 
     def branch(node: Node, depth: int) -> None:
@@ -94,7 +95,7 @@ def cheapest(threat: Threat, w: Tensor, gain: Tensor) -> Tensor:
             branch(replace(node, most=short.where(jumped, node.most))[rows], depth - 1)
 
     every = torch.arange(len(w), device=w.device)
-    root = Node(every, slope / scale, gain.double() / scale[:, 0], 0 * room, room)
+    root = Node(every, slope / scale, precise(gain) / scale[:, 0], 0 * room, room)
     branch(root, 0 if isinstance(norm, Linf) else DEPTH)  # In Linf, no step costs another.
     return threat.x + (w.sign() * best.points).to(w)
 

@@ -114,12 +114,13 @@ class Diagnostics:
         return [*self.notes, *self.messages.values(), *chance, *self.of_inputs()]
 
     def of_inputs(self) -> list[str]:
-        notes = []
+        notes, at_target = [], "are at their target already"
+        at_target = "already belong to their target class" if self.classes else at_target
         for cause, text in {
             "bad gradient": "had a zero or non-finite gradient, so a failure there is no sign of "
             "robustness; look for rounding, saturation or a singular step in the model",
             "not finite": "could not be read, or gave values that are not finite; they are invalid",
-            "is target": "are at their target already, and count as invalid",
+            "is target": f"{at_target}, and count as invalid",
         }.items():
             if self[cause]:
                 notes.append(f"{self[cause]} of {self['inputs']} inputs {text}.")

@@ -72,9 +72,9 @@ def tally_of(task: Task, goal: Goal, output: Output) -> Totals:
         return {}
     sums = task.tally(goal, output)
     if task.accuracy and (each := task.figures(goal, output).get(task.accuracy)) is not None:
-        each = each[each.isfinite()].double()
+        each = each[each.isfinite()].cpu().double()
         sums[MOMENTS] = torch.stack([(each**power).sum() for power in range(3)])
-    return {name: v.double().nan_to_num(0, 0, 0).tolist() for name, v in sums.items()}
+    return {name: v.cpu().double().nan_to_num(0, 0, 0).tolist() for name, v in sums.items()}
 
 
 def added(parts: Iterable[Mapping[str, Totals]]) -> dict[str, dict[str, Tensor]]:

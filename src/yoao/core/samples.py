@@ -66,6 +66,11 @@ def working_dtype(inputs: Tensor) -> torch.dtype:
     return torch.promote_types(inputs.dtype, torch.float32)
 
 
+def precise(values: Tensor) -> Tensor:
+    """In double precision, except on Apple's GPUs, which have none."""
+    return values.float() if values.is_mps else values.double()
+
+
 def as_tensor(values: Any, name: str) -> Tensor:
     try:
         if hasattr(values, "to_numpy"):  # pandas, whose own indices need not count from 0

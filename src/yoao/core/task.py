@@ -73,7 +73,7 @@ class Task(ABC):
 
     def examine(self, oracle: Oracle, x: Tensor, request: Request, thorough: bool) -> None:
         """Looks at the model once, on a few inputs, to allow for its quirks or to refuse it."""
-        if oracle.network.tunable:
+        if oracle.network.gives_tensors:
             examine_repeatability(oracle, x, thorough)
 
     # The truth and the targets
@@ -130,7 +130,9 @@ class Task(ABC):
 
     def tally(self, goal: Any, output: Output) -> dict[str, Tensor]:
         """Sums over the rows, from which `metrics` come. Those of a run's chunks are added up."""
-        sums = {name: values.double().sum() for name, values in self.figures(goal, output).items()}
+        sums = {
+            name: values.cpu().double().sum() for name, values in self.figures(goal, output).items()
+        }
         return sums | {"count": torch.tensor(len(output))}
 
     def metrics(self, totals: Mapping[str, Tensor]) -> dict[str, float]:

@@ -25,7 +25,7 @@ from yoao.core.problem import Problem
 from yoao.core.records import EvaluationRecord
 from yoao.core.result import Result
 from yoao.core.rows import where
-from yoao.core.samples import Samples
+from yoao.core.samples import Samples, precise
 from yoao.core.threat import Threat
 from yoao.core.verify import verify
 from yoao.evaluation import model_checks
@@ -117,7 +117,7 @@ class Evaluator(Runner):
         attacked = chunk.attackable()
         problem = chunk[attacked]
         found.add("ranked by distance", len(samples))
-        nowhere = torch.full_like(problem.x[:, 0], math.inf, dtype=torch.float64)
+        nowhere = torch.full_like(precise(problem.x[:, 0]), math.inf)
         breaks = Breaks(problem.x.clone(), nowhere, [""] * len(problem))
         if len(problem) and not self.task.accuracy and self.outsider.active:
             with withholding(problem, self._queries_for_harm):
@@ -153,7 +153,9 @@ class Evaluator(Runner):
             attacked.tolist(), breaks.stage, breaks.budget.tolist(), strict=True
         ):
             if eps < math.inf:
-                stages[row], budgets[row] = stage, eps if self.plan.budgets else None
+                # As it was given, where a device has held it in single precision.
+                given = min(self.plan.budgets, key=lambda own: abs(own - eps), default=None)
+                stages[row], budgets[row] = stage, given
                 files[row] = None if holds is None else bool(holds[row])
         columns: dict[str, list[Any]] = {
             "closest": closest.minimum(result.distance).tolist()

@@ -17,6 +17,7 @@ from yoao.core.goals import Goal, Output
 from yoao.core.norms import dot
 from yoao.core.oracle import Passes
 from yoao.core.problem import Problem
+from yoao.core.samples import precise
 from yoao.core.task import Task
 from yoao.evaluation.black_box import by_scores
 
@@ -25,7 +26,7 @@ LATER_START = 0.35  # Later searches start harder, which suits other inputs than
 MIDWAY = 0.5  # the hardness of the soft harm, for a search without gradients
 SAMPLE = 4  # inputs, for the test of the gradients
 SHORT_STEP, KEPT_SHARE = 0.05, 0.4  # of the budget; of the rise that the gradient promises for it
-GOAL_FIRST = 1e9  # A point that reaches the goal is worse than any that does not.
+GOAL_FIRST = 200  # over the asinh of any harm, as a point that reaches the goal is always worse
 
 
 @dataclass
@@ -35,7 +36,7 @@ class Worst(Best):
     @classmethod
     def at(cls, problem: Problem, points: Tensor, output: Output) -> "Worst":
         goal = replace(problem.goal, guard=None)
-        harm = goal.harm(output).double() + GOAL_FIRST * goal.reached(output).double()
+        harm = precise(goal.harm(output)).asinh() + GOAL_FIRST * goal.reached(output)
         return cls(points, (-harm).where(goal.valid(output), math.inf), output)
 
     @classmethod
@@ -114,7 +115,7 @@ def by_method(problem: Problem, name: str, steps: int | None, effort: float) -> 
 def raise_harm(problem: Problem, start: Tensor, steps: int, begun: float = 0.0) -> Tensor:
     """Steps up the soft harm that fall along a cosine. Gives each row's worst iterate."""
     best, (first, last) = Best.none(problem.x), STEP_SIZES[problem.threat.norm.name]
-    best.score = best.score.double()
+    best.score = precise(best.score)
 
     def gradient(step: Step) -> Passes:
         done, point = step.number / steps, problem.threat.project(step.u)

@@ -144,7 +144,7 @@ class TagGoal(Goal):
         width = FIRST_WIDTH * (LAST_WIDTH / FIRST_WIDTH) ** progress
         gaps = self.gaps(output) / self.usual_lead[:, None]
         widths = torch.where(gaps < 0, width, LOST_WIDTH)
-        return (widths * (gaps / widths).sigmoid()).sum(1)
+        return (widths * ((gaps / widths).sigmoid() - 0.5)).sum(1)
 
     def valid(self, output: Tensor) -> Tensor:
         return super().valid(output) & (self.truth != 0).any(1)

@@ -136,7 +136,7 @@ class Regression(Task):
         return ({"value": output[:, 0]} if output.shape[1] == 1 else {}) | error
 
     def tally(self, goal: ValueGoal, output: Tensor) -> dict[str, Tensor]:
-        errors = (output - goal.values).abs().double()
+        errors = (output - goal.values).abs().cpu().double()
         means = {"absolute": errors.mean(1), "squared": errors.square().mean(1)}
         return {name: mean.sum() for name, mean in means.items()} | {
             "count": torch.tensor(len(errors))
