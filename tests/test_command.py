@@ -17,9 +17,10 @@ from yoao.attacks import METHODS
 
 @pytest.mark.parametrize(("method", "norm"), toys.METHODS_AND_NORMS)
 def test_the_saved_files_bear_out_the_table(command, method, norm):
-    status, printed = command(
-        "--method", method, "--norm", norm, *(["--steps", "200"] * (method == "square"))
+    effort = ["--steps", "200"] * (method == "square") + ["--queries", "40"] * toys.has_a_cap(
+        method
     )
+    status, printed = command("--method", method, "--norm", norm, *effort)
     assert status == 0 and "85.0%" in printed
     model, x, found = toys.network(), toys.images(20, grid=True), rows()
     fooled = [row for row in found if row["status"] == "fooled"]
@@ -36,7 +37,8 @@ def test_the_saved_files_bear_out_the_table(command, method, norm):
         "median_distance": median if np.isfinite(median) else None,
     }.items()  # fmt: skip
     page = Path("run/report.html").read_text()
-    assert page.count("data:image/png") == 3 * min(len(fooled), 12) and "http" not in page
+    pictures = 3 * min(len(fooled), 12) + toys.has_a_cap(method)  # and the plot against queries
+    assert page.count("data:image/png") == pictures and "http" not in page
 
 
 def test_the_images_folder_is_labelled_data_that_the_model_gets_wrong(command):

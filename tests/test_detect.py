@@ -61,6 +61,8 @@ def test_every_method_tells_the_truth(method, norm):
     options = {"steps": 20} if "steps" in toys.METHODS[method].options else {}
     if toys.METHODS[method].norms[norm]:
         options["eps"] = toys.AMPLE[norm]
+    if toys.has_a_cap(method):
+        options["queries"] = toys.QUERIES
     done = yoao.detect(MODEL, [image], method=method, norm=norm, **options)
     assert done.success[0] == ((1, 1) not in seen(MODEL, done.adversarial[0]))
     assert done.success[0] or method not in ("once", "tight", "anneal", "pgd", "apgd", "fgsm")

@@ -17,6 +17,7 @@ from torch import nn
 from torchvision.transforms.functional import pil_to_tensor, to_pil_image
 
 import detectors
+import service
 import task_files
 import toys
 import yoao
@@ -92,6 +93,8 @@ def workplace(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", [p for p in PAGES if commands(p)], ids=lambda page: page.name)
 def test_the_commands_run(page, workplace):
+    if "net.onnx" in page.read_text():
+        service.export(workplace["model"], workplace["images"])
     for words in commands(page):
         # These need a cluster, CI or hours, so only their options are checked.
         if re.search("/shared/|--fail-under|zoo.py|^reproduce|--workers", " ".join(words)):
@@ -110,10 +113,15 @@ def test_the_commands_run(page, workplace):
         if blocks(page, "python")
     ],
 )
-def test_the_python_runs(page, workplace):
+def test_the_python_runs(page, workplace, monkeypatch):
     for block in blocks(page, "python"):
         names = workplace if page.name == "detectors.md" else dict(workplace)
-        exec(block, names)
+        if "CLASSIFIER_URL" not in block:
+            exec(block, names)
+            continue
+        with service.serving(workplace["model"], monkeypatch) as answered:
+            exec(block, names)
+        assert names["result"].success.all() and names["result"].forwards.sum() == len(answered)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -40,7 +40,7 @@ def test_flags_agree_with_the_model(attack, method, norm, grid, steps, seed):
     torch.testing.assert_close(result.distance, expected)
     assert result.adversarial.min() >= 0 and result.adversarial.max() <= 1
     assert (result.steps[~result.success] >= 1).all()
-    assert method == "evaluate" or (result.steps <= steps).all()
+    assert method == "evaluate" or toys.has_a_cap(method) or (result.steps <= steps).all()
     assert not result.adversarial.requires_grad
     if grid:
         assert torch.equal((result.adversarial * 255).round().byte() / 255, result.adversarial)
@@ -208,6 +208,8 @@ DISGUISES = {
 def test_the_same_decisions_in_disguise(attack, method, fools, disguise):
     (wrap, note), model, x = DISGUISES[disguise], toys.linear(), toys.images(grid=True)
     expected = note and method != "evaluate" and (note != "BPDA" or toys.takes_gradients(method))
+    if toys.has_a_cap(method) and note == "keeps the order":  # An outsider cannot look inside.
+        expected = False
     with pytest.warns(yoao.AttackWarning, match=note) if expected else nullcontext():
         result = attack(partial(wrap, model), x, steps=20)
     assert fools(result.success)
@@ -264,7 +266,7 @@ def test_a_lucky_draw_is_no_success(attack, method, private):
     def noisy(u):
         return model(u + 0.01 * torch.randn(u.shape, generator=generator))
 
-    result = attack(noisy, x, toys.classes(model, x), steps=10)
+    result = attack(noisy, x, toys.classes(model, x), steps=10, **toys.enough_for_votes(method))
     torch.manual_seed(5)
     fooled = torch.stack(
         [toys.classes(noisy, result.adversarial) != result.label for _ in range(200)]
@@ -287,7 +289,7 @@ def test_a_success_holds_alone_where_a_batch_shares_its_scale(attack):
 
 
 @pytest.mark.parametrize("kept", [0.0, 0.5, 0.9])
-def test_a_model_with_a_memory_is_refused(attack, kept):
+def test_a_model_with_a_memory_is_refused(attack, method, kept):
     model, state = toys.linear(), torch.zeros(5)
 
     def remembering(u):
@@ -296,7 +298,7 @@ def test_a_model_with_a_memory_is_refused(attack, kept):
         return logits
 
     with pytest.raises(yoao.InputError, match="came before"):
-        attack(remembering, toys.images())
+        attack(remembering, toys.images(), **toys.enough_for_votes(method))
 
 
 def test_an_input_off_the_grid_leaves_the_others_on_it(attack, method, fools):

@@ -11,6 +11,7 @@ TARGETED = [(name, norm) for name, norm in toys.METHODS_AND_NORMS if METHODS[nam
 CONFIDENT = [(name, norm) for name, norm in TARGETED if METHODS[name].confident]
 
 
+@pytest.mark.filterwarnings("ignore:For some inputs no query")
 @pytest.mark.parametrize(("method", "norm"), TARGETED)
 @pytest.mark.parametrize("grid", [False, True])
 def test_success_means_that_the_target_is_predicted(method, norm, grid):

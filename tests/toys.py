@@ -14,6 +14,7 @@ SPEC = f"{__file__}:network"
 
 MINIMAL = [name for name, m in METHODS.items() if m.gradients and not any(m.norms.values())]
 PATCHES = [name for name, method in METHODS.items() if method.needs_images]
+QUERIES = 40  # for the methods that have a cap, and no `steps`
 AMPLE = {"linf": 0.1, "l2": 1.0, "l1": 4.0}  # well above any distance of the linear toy
 
 
@@ -25,11 +26,21 @@ def attack(method, norm, *arguments, **options):
         return yoao.evaluate(*arguments, norm=norm, **{"levels": "auto"} | options).result
     if METHODS[method].norms[norm]:
         options.setdefault("eps", AMPLE[norm] * options.get("bounds", (0, 1))[1])
+    if METHODS[method].queries:
+        options.setdefault("queries", QUERIES)
     if "steps" not in METHODS[method].options:
         options.pop("steps", None)
     if method == "square":
         options.setdefault("steps", 100)
     return yoao.attack(*arguments, method=method, norm=norm, **options)
+
+
+def has_a_cap(method):
+    return method != "evaluate" and bool(METHODS[method].queries)
+
+
+def enough_for_votes(method):
+    return {"queries": 400} if has_a_cap(method) else {}
 
 
 def takes_gradients(method):

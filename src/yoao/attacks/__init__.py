@@ -20,6 +20,10 @@ FILES = [
     "square",
     "onepixel",
     "pixle",
+    "transfer",
+    "decision",
+    "score",
+    "hopskipjump",
 ]
 METHODS: dict[str, Method] = {}
 for file in FILES:
