@@ -137,6 +137,14 @@ def test_tags_come_from_a_table_in_any_usual_form(command, photos, form):
     assert "<b>cat" not in (page := Path("run/report.html").read_text()) and "&lt;b&gt;cat" in page
 
 
+def test_loaded_data_keeps_its_task_and_whole_labels_stay_indices(photos):
+    Path("extra.csv").write_text("file,label\n" + "\n".join(f"im{n},{n % 5}" for n in range(6)))
+    task = Custom(lambda output, place: output.gather(1, place[:, None]) + 0.5)
+    model = toys.linear()
+    result = yoao.attack(model, yoao.load_data("photos", labels="extra.csv", task=task))
+    assert (model(result.adversarial)[range(6), [0, 1, 2, 3, 4, 0]] < -0.5).all()
+
+
 def test_the_command_takes_settings_targets_and_code(command, photos):
     tags = "--task", "multilabel", "--task-option", "threshold=0.7", "--targets", "dog,-owl"
     assert command(*tags, model="net.py:build", data="photos")[0] == 0

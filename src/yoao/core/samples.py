@@ -25,7 +25,7 @@ class Samples:
         if not inputs.is_floating_point():
             raise InputError(
                 f"The inputs are {inputs.dtype}, which cannot hold a perturbation; "
-                "pass floating-point pixels, such as images / 255."
+                "pass floating-point pixels, such as images / 255, or features.float()."
             )
         if inputs.ndim < 2 or not inputs.numel():
             raise InputError(
@@ -75,6 +75,7 @@ def as_tensor(values: Any, name: str) -> Tensor:
     try:
         if hasattr(values, "to_numpy"):  # pandas, whose own indices need not count from 0
             values = values.to_numpy()
+            values = values.tolist() if values.dtype == object else values  # of mixed columns
         return values.detach() if isinstance(values, Tensor) else torch.tensor(values)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"The {name} are not a tensor ({brief(error)}); convert them.") from error

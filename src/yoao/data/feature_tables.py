@@ -90,7 +90,7 @@ def feature_splits(sheet: Sheet, columns: Columns, labelled: bool) -> Splits:
     names = names if all(names) and len({*names}) == len(sheet.rows) else []
     data = from_features(
         path, sheet.numbers(chosen), [sheet.names[k] for k in chosen], columns, names,
-        {sheet.names[column]: extra_in(sheet, column) for column in further},
+        {sheet.names[column]: sheet.typed([column])[:, 0] for column in further},
     )  # fmt: skip
 
     def read(rows: list[int] | None, request: Request) -> ImageSet:
@@ -107,12 +107,6 @@ def feature_splits(sheet: Sheet, columns: Columns, labelled: bool) -> Splits:
     }
     groups = rows_by_split(path, entries)
     return {name: partial(read, list(map(int, rows))) for name, rows in groups.items()}
-
-
-def extra_in(sheet: Sheet, column: int) -> Tensor:
-    """Whole numbers stay so, as a model may look them up in an embedding."""
-    values = sheet.numbers([column])[:, 0]
-    return values.long() if (values == values.round()).all() else values.float()
 
 
 def with_labels(

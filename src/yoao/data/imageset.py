@@ -70,6 +70,7 @@ class ImageSet(Dataset[Tensor | tuple[Tensor, int | Tensor]]):
     given: bool = False  # the caller's own tensors, whose number format stays
     on_grid: bool | None = None  # whether all entries are whole levels, if that is known
     truth: Truth | None = None  # in place of `labels`, for a task other than classification
+    task: Any = None  # that it was loaded for, if one was named
     features: Features | None = None  # of a table, whose rows are the inputs
     extras: Mapping[str, Tensor] = field(default_factory=dict)  # its further inputs
 

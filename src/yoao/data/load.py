@@ -59,7 +59,8 @@ def load_data(
         image_column: The table's column of images, where its name is not a usual one.
         label_column: The table's column of labels, likewise.
         label_offset: Added to each label: −1 for labels that count from 1.
-        task: Reads labels that are no classes, such as tags, values or maps.
+        task: Reads labels that are no classes, such as tags, values or maps. A call that is given
+            the result and no task takes this one.
         features: For a table whose rows are the inputs: the columns that the model takes, in order.
         extras: That table's columns of further inputs, which the model takes by keyword.
         ranges: A table of feature, low and high. By default each range is that of its column.
@@ -78,7 +79,8 @@ def load_for(
         return load(path, labels, columns, request)
     request = replace(request, truth=task.read_truth)
     own = task.load(path, labels, columns, request)
-    return load(path, labels, columns, request) if own is None else own
+    data = load(path, labels, columns, request) if own is None else own
+    return data.mapped(lambda part: replace(part, task=task))
 
 
 def load(path: Path, labels: Path | None, columns: Columns, request: Request) -> ImageSet:

@@ -94,6 +94,12 @@ class Sheet:
         ]
         return torch.tensor(values, dtype=torch.float64)
 
+    def typed(self, columns: Sequence[int], gaps: bool = False) -> Tensor:
+        """As `numbers`, but integers if all are whole, since those may serve as indices."""
+        values = self.numbers(columns, gaps)
+        whole = (values == values.round()).all() and values.abs().max() < 2**53
+        return values.long() if whole else values.float()
+
     def refuse(self, row: int, column: int, cause: str) -> NoReturn:
         raise InputError(
             f"{self.path}, line {self.lines[row]}: {self.names[column]} is "

@@ -236,7 +236,7 @@ def find_layout(
     raise NoTableError(
         f"{path} has no header with a column {columns.image or 'of images'} and a column "
         f"{columns.label or 'of labels'} (it starts with {text.strip()[:60]!r}); "
-        "name them with --image-column and --label-column."
+        "name them with --image-column and --label-column, or for tags or values give --task."
     )
 
 

@@ -81,7 +81,8 @@ def truth_in(
     known = list(getattr(request.model, "class_names", None) or ())
     if len(known) <= len(names) and (order := look_up(known, names)):
         chosen, names = [chosen[order[name]] for name in known], known
-    return Truth.of(request.truth(sheet.numbers(chosen, gaps=columns.lists_tags).float()), names)
+    values = sheet.typed(chosen, gaps=columns.lists_tags)
+    return Truth.of(request.truth(values[:, 0] if len(chosen) == 1 else values), names)
 
 
 def listed_tags(

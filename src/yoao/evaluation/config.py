@@ -89,10 +89,7 @@ class EvaluationConfig:
 
     def check_shape(self, shape: tuple[int, ...]) -> None:
         """As many budgets as features, or as channels and nearly equal, are one for each."""
-        shares = self.settings.own_bounds != self.settings.bounds
-        if (
-            self.listed == shape[0]
-            and not shares
-            and (len(shape) == 1 or self.budgets[-1] < 1.2 * self.budgets[0])
+        if self.listed == shape[0] and (
+            len(shape) == 1 or self.budgets[-1] < 1.2 * self.budgets[0]
         ):
             raise InputError(ONE_FOR_ALL)

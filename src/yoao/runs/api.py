@@ -536,6 +536,7 @@ def delivered(done: Done, images: Any = None, notes: Iterable[str] | None = None
     result = done.result()
     # Examples fit in memory if their inputs do.
     held = isinstance(images, Tensor | np.ndarray) and not isinstance(images, np.memmap)
+    held |= hasattr(images, "to_numpy")
     return result.in_memory() if done.folder and held else result
 
 

@@ -49,6 +49,8 @@ def with_settings(kind: Any, settings: Mapping[str, Any]) -> Task:
 
 def shown_task(model: Any, data: Any, labels: Any) -> Task | None:
     """None where neither shows one, which leaves classification."""
+    if isinstance(data, ImageSet) and data.task:
+        return data.task
     own = getattr(model, "task", None)
     if isinstance(own, Task):
         return own
