@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from yoao.attacks.boundary import Search, rounded_at_random
 from yoao.attacks.directions import Directions, Responses, random_signs
@@ -38,13 +39,15 @@ FIRST_SLOPE, FIRST_GUIDED_SLOPE, STEEPEST = 0.3, 0.06, 0.6
 # A probe lies so many deviations off the plane, at first and after a quarter of the search. On the
 # plane it would say most of the tilt, but nothing of how steep its kind of direction is.
 OFFSETS = 0.7, 0.4
-TRUST = 0.75  # the share of each turn that is taken, as a network is no plane
+TRUST = 0.6  # the share of each turn that is taken, as a network is no plane
 # Surprises that lean one way, by over the second, mean that the plane is lost, not that it tilts.
 BIAS_RATE, BIAS_LIMIT, LOST_DOUBT = 0.12, 0.3, 0.1
 SOFT_SIGN = 2.0  # In Linf, entries of the normal under so many times its mean move only in part.
 
 # The plane's nearest point is itself looked for, at growing intervals and at the end.
 FIRST_HARVEST, HARVEST_SPACING, HARVEST_QUERIES, LAST_QUERIES = 24, 1.6, 4, 7
+# That is along a mean of the normals of the last 1/RECENCY of the search, whose errors cancel.
+RECENCY, FOCUS = 8, 0.25  # the second, a power of the normal's energy around each pixel
 # So many queries settle a plane. Any more go to fresh starts, which may find a nearer boundary.
 FEWEST_A_START, QUERIES_AN_ENTRY = 100, 7
 
@@ -85,20 +88,37 @@ def descend(
     plane = Plane(normal, zero + FIRST_DOUBT**2, zero, zero + 1, search.latest.output.clone())
     slopes = (FIRST_GUIDED_SLOPE if guided else FIRST_SLOPE) * unit(normal)[1]
     responses = Responses(directions, slopes, problem.x.shape[1])
+    mean = normal.clone()
+
+    def harvested(rows: Tensor, step: float, queries: int) -> Tensor:
+        way = steadied(mean[rows], directions, problem.oracle.shape)
+        way *= (dot(way, plane.normal[rows]) / dot(way, way).clamp(min=TINY))[:, None]
+        return search.narrow(rows, way, plane.gain[rows], step, queries)
+
     for asked in range(queries):
         rows = rows[search.open(rows)]
         left = queries_left(problem[rows])
         if not len(rows := rows[left > LAST_QUERIES]):
             break
         if asked == harvest and left.max() > 3 * LAST_QUERIES:
-            part, harvest = plane[rows], math.ceil(HARVEST_SPACING * harvest)
-            plane.gain[rows] = search.narrow(rows, part.normal, part.gain, 0.1, HARVEST_QUERIES)
+            plane.gain[rows] = harvested(rows, 0.1, HARVEST_QUERIES)
+            harvest = math.ceil(HARVEST_SPACING * harvest)
             if not search.is_repeatable(rows):
                 return
         else:
             offset = OFFSETS[0] + (OFFSETS[1] - OFFSETS[0]) * min(4 * asked / queries, 1)
             plane[rows] = probe(search, directions, responses, rows, plane[rows], offset)
-    search.narrow(started, plane.normal[started], plane.gain[started], 0.06, LAST_QUERIES)
+            mean[rows] = mean[rows].lerp(plane.normal[rows], min(RECENCY / (asked + 1), 1))
+    harvested(started, 0.06, LAST_QUERIES)
+
+
+def steadied(normal: Tensor, directions: Directions, shape: torch.Size) -> Tensor:
+    """In a photo, the normal is more likely to be right where it has grown large."""
+    if not directions.is_photo:
+        return normal
+    images = unit(normal)[0].view(-1, *shape)
+    energy = F.avg_pool2d(images.square().sum(1, True), 5, 1, 2, count_include_pad=False)
+    return (images * (energy / energy.amax((2, 3), True).clamp(min=TINY)) ** FOCUS).flatten(1)
 
 
 def probe(
