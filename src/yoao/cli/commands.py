@@ -54,9 +54,8 @@ def attack(options: given.AttackOptions, data_title: str | None = None) -> None:
         raise InputError("--full-size goes through an 8-bit loader; leave --levels none out.")
     with job_of("attack", options, settings.task) as job:
         job.data_title = data_title or job.data_title
-        run_attack(
-            job, AttackConfig.resolve(options.method, *search, **shared | {"task": job.task})
-        )
+        shared["task"] = job.task
+        run_attack(job, AttackConfig.resolve(options.method, *search, **shared))
     show(job)
 
 
