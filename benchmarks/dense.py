@@ -21,7 +21,7 @@ from yoao.tasks import Embedding, Segmentation
 # The model, its data, the budget, and each peer's step size. The sizes are the best of those tried.
 SUBJECTS = {
     "dino": (
-        segmenters.dino_segmenter, partial(segmenters.coco, [10, 12, 14, 16]), 0.5 / 255,
+        segmenters.dino_segmenter, partial(segmenters.coco, slice(10, 18, 2)), 0.5 / 255,
         {"step": 0.25, "alma": {}},
     ),
     "hardened": (
@@ -106,27 +106,25 @@ def least_norm(name, device):
     if options := tuned["alma"]:
         entrants[f"ALMA prox, {options}"] = partial(theirs, **options)
     ours(2), theirs(3)  # Its proximal step is compiled at the first call.
-    yield (
-        f"{len(images)} images",
-        "Reach 99%",
-        "Median Linf, in 255ths",
-        "Each, of the first four",
-        "Seconds",
-    )
+    ratio = "`tight`'s over it, where it reaches: least, geometric mean, most"
+    yield f"{len(images)} images", "Reach 99%", "Median Linf, in 255ths", ratio, "Seconds"
+    own = None
     for title, run in entrants.items():
         examples, seconds = timed(run, device)
         wrong = (model(examples).argmax(1) != maps) & (maps != IGNORED)
         reached = wrong.sum((1, 2)) / (maps != IGNORED).sum((1, 2)) >= 0.99
         sizes = 255 * (examples - images).flatten(1).abs().amax(1).where(reached, torch.inf)
         median = sizes.sort().values[[(len(sizes) - 1) // 2, len(sizes) // 2]].mean()
-        each = ", ".join(f"{size:.3g}" for size in sizes[:4])
-        yield title, int(reached.sum()), f"{median:.3g}", each, f"{seconds:.2f}"
+        own, ratios = sizes if own is None else own, ""
+        if own is not sizes and len(logs := (own / sizes)[reached].log()):
+            ratios = ", ".join(f"{v.exp():.3f}" for v in (logs.min(), logs.mean(), logs.max()))
+        yield title, int(reached.sum()), f"{median:.3g}", ratios, f"{seconds:.2f}"
 
 
 def pairs(device, count=30, eps=4 / 255, cosine=0.9):
     """Each photo towards the embedding of another. PGD's steps of one level keep it on the grid."""
     model = segmenters.Dino().eval().requires_grad_(False).to(device)
-    photos = zoo.imagenet(slice(100, 100 + 3 * count, 1))[0].to(device)
+    photos = zoo.imagenet(slice(100, 100 + 3 * count))[0].to(device)
     images, targets = photos[:count], torch.cat(list(map(model, photos[-count:].split(6))))
 
     def ours():
@@ -155,13 +153,13 @@ def pairs(device, count=30, eps=4 / 255, cosine=0.9):
                 gradients[rows] += 1
         return (255 * u).round() / 255, gradients
 
-    yield f"{count} pairs", f"Reach {cosine}", "Mean gradients", "Most gradients", "Seconds"
+    yield f"{count} pairs", f"Reach {cosine}", "Mean gradients", "Most gradients"
     for title, run in {"`attack`": ours, "PGD-100": pgd}.items():
-        (saved, gradients), seconds = timed(run, device)
+        saved, gradients = run()
         assert (saved - images).abs().max() <= eps * 1.001
         reached = F.cosine_similarity(torch.cat(list(map(model, saved.split(6)))), targets) > cosine
         spent = f"{gradients.float().mean():.1f}", int(gradients.max())
-        yield title, int(reached.sum()), *spent, f"{seconds:.0f}"
+        yield title, int(reached.sum()), *spent
 
 
 BENCHMARKS = {

@@ -31,6 +31,8 @@ WARMTHS = 0.1, 0.012  # of the margin, as shares of the goal's scale
 RATES, GAIN, MOST_FALL = (0.03, 0.008), 0.3, 0.2
 GROWTH, MOST_GROWTH = 0.03, 0.15  # until the first success; it is the faster the longer that takes
 SHORTER, LONGER = 0.7, 1.05  # factors on the stride
+LEAST_STRIDE = 0.7  # Steps stay at least this share of what they would be in the first ball.
+SLACK = 2.0  # the most that the radius may be over the distance
 LATE = 0.7  # the progress from which the model is asked where the tuned view is unsure
 SMOOTHING = 0.5  # at first
 
@@ -43,6 +45,7 @@ class Search(Rows):
     seen: Tensor  # whether the goal has been reached
     margin: Tensor  # at the last step
     stride: Tensor  # a factor on the step size
+    first: Tensor  # radius
 
 
 def shrinking(problem: Problem, *, steps: int | None = None) -> Tensor:
@@ -52,14 +55,15 @@ def shrinking(problem: Problem, *, steps: int | None = None) -> Tensor:
     grain = 1.0 if isinstance(norm, L0) else problem.threat.level
     live, points = problem, problem.x.clone()
     far = best.score.clone()
-    search = Search(problem.all_rows(), problem.x, far, far < 0, far, torch.ones_like(far))
+    search = Search(problem.all_rows(), problem.x, far, far < 0, far, torch.ones_like(far), far)
     for number in range(steps):
         progress, scale = number / max(steps - 1, 1), live.goal.scale(live.clean)
         points[search.rows] = point = live.threat.project(search.u)
         live.count_step()
-        output, gradient = live.margin_gradient(
-            point, between(WARMTHS, progress) * scale, SMOOTHING * (1 - progress)
-        )
+        # A row that has not yet found its way to the goal cools later.
+        late = between(WARMTHS, max(2 * progress - 1, 0))
+        temperature = scale * torch.where(search.seen, between(WARMTHS, progress), late)
+        output, gradient = live.margin_gradient(point, temperature, SMOOTHING * (1 - progress))
         gradient = live.threat.masked(-gradient)
         margin, distance = live.goal.margin(output), live.threat.distance(point)
         sure, nearer = margin + live.doubt() < 0, distance < best.score[search.rows]
@@ -70,18 +74,23 @@ def shrinking(problem: Problem, *, steps: int | None = None) -> Tensor:
         search.seen = search.seen | (margin < 0)
         # Steps that are too long also keep the goal off, and would grow with the ball for ever.
         stalled, search.margin = ~search.seen & (margin >= search.margin), margin
-        search.stride = (search.stride * torch.where(stalled, SHORTER, LONGER)).clamp(max=1)
+        search.stride = search.stride * torch.where(stalled, SHORTER, LONGER)
 
         if not number:
-            search.radius = first_radius(live.threat, margin, gradient).clamp(min=grain)
+            search.first = first_radius(live.threat, margin, gradient).clamp(min=grain)
+            search.radius = search.first
+        else:  # A ball that the point does not fill need not be so large.
+            search.radius = search.radius.minimum(SLACK * distance + grain).clamp(min=TINY)
         radius = search.radius * radius_change(margin / scale, search.seen, progress).exp()
         radius = radius.minimum(widest(live.threat)).clamp(min=grain)
         if whole:  # Only a whole level or entry less is any better.
             radius = radius.minimum(best.score[search.rows] - grain)
+        search.stride = search.stride.maximum(LEAST_STRIDE * search.first / radius).clamp(max=1)
         length = between(STEP_SIZES[norm.name], progress) * search.stride
         move = moments.step(gradient, number, live.threat, search.u, radius[:, None])
-        stretch = 1 if isinstance(norm, L0) else (radius / search.radius)[:, None]
-        u = live.x + stretch * (search.u - live.x) + length[:, None] * move
+        # Stretching a point that has never reached the goal would stretch its faults too.
+        stretch = (radius / search.radius).where(search.seen & (not isinstance(norm, L0)), 1)
+        u = live.x + stretch[:, None] * (search.u - live.x) + length[:, None] * move
         search.u, search.radius = within(live.threat, u, radius), radius
         if len(left := where(radius > grain / 2)) < len(radius):
             if not len(left):
@@ -95,7 +104,7 @@ def between(ends: tuple[float, float], progress: float) -> float:
 
 
 def radius_change(margin: Tensor, seen: Tensor, progress: float) -> Tensor:
-    rate, growth = between(RATES, progress), min(GROWTH + progress**2, MOST_GROWTH)
+    rate, growth = between(RATES, progress), min(GROWTH + progress**3, MOST_GROWTH)
     fall = rate - (GAIN * margin).clamp(min=-MOST_FALL)
     return torch.where(margin < 0, -fall, torch.where(seen, rate / 2, growth))
 
