@@ -18,7 +18,9 @@ from yoao.tasks.detection.detector import Outputs
 
 # Multiples of the roots of primes fill a cube evenly, so a few draws span all the ranges.
 STRIDES = [math.sqrt(prime) % 1 for prime in (2, 3, 13, 7, 11, 19, 29, 31, 43)]
-FEWEST_DRAWS = 8  # that can show a point to be far past the boundary
+# Draws are clear of the boundary if the worst is past it by this share of their range. For six, the
+# fewest that a verdict takes, their mean is then about 2.5 deviations past it, where over 99% last.
+CLEARANCE, FEWEST_DRAWS = 0.5, 6
 GUESSED_NOTE = (
     "The function in survive changes its input much and has no gradient, so the search was blind "
     "to it and may have missed examples that last; write it with torch's differentiable steps."
@@ -122,11 +124,11 @@ def treated_margin(problem: Problem, points: Tensor, estimate: bool = False) -> 
 def survival_of(problem: Problem, points: Tensor, processing: Processing) -> Tensor:
     """The share of fresh draws of the real processing after which each point meets its goal.
 
-    A point that the first half of the draws leave far past the boundary is spared the second.
+    A point that the first third of the draws leave far past the boundary is spared the others.
     """
     problem = treating(replace(problem, goal=replace(problem.goal, guard=None)), processing)
     # The caller's own function may hide a rare case, which no margin would foretell.
-    first = processing.draws if processing.functions else max(processing.draws // 2, FEWEST_DRAWS)
+    first = processing.draws if processing.functions else max(processing.draws // 3, FEWEST_DRAWS)
     first = min(first, processing.draws)
     margins = torch.stack([treated_margin(problem, points) for _ in range(first)], 1)
     shares = (margins < 0).sum(1).to(points) / first
@@ -139,9 +141,8 @@ def survival_of(problem: Problem, points: Tensor, processing: Processing) -> Ten
 
 
 def are_clear(margins: Tensor) -> Tensor:
-    """Whether a row's draws all lie further past the boundary than they lie apart."""
     best, worst = margins.aminmax(dim=1)
-    return worst + (worst - best) < 0
+    return worst + CLEARANCE * (worst - best) < 0
 
 
 def values_of(draws: list[Draw]) -> Tensor:
