@@ -52,6 +52,8 @@ from yoao.models.detectors import is_detector
 from yoao.store.cache import open_cache
 
 SET_UP_ROWS = 8
+# From so many entries in an input, or in all passes, a heap of its own repays its few milliseconds.
+LARGE_INPUT, MUCH_WORK, USUAL_QUERIES = 2**15, 2**21, 100
 
 
 class Runner:
@@ -88,16 +90,24 @@ class Runner:
     def run(self, receive: Callable[[Outcome], None], starts: Iterable[int] | None = None) -> None:
         """Hands over each chunk, or those of an ImageSet that begin at `starts`. None is kept."""
         stream = chunks(self.data, self.labels, self.chunk_size, starts, self.task.read_truth)
+        reserved = False
         with ExitStack() as stack:
             for network in filter(None, (self.substitute, self.network)):
                 stack.enter_context(network.borrowed(self.settings.seed))
-            stack.enter_context(reusing_freed_memory())
             stack.callback(self.feed.unload)
             for samples in stream:
+                if not reserved:
+                    reserved = True
+                    stack.enter_context(reusing_freed_memory(self._is_much(samples)))
                 outcome = self.solve(samples)
                 outcome.result = outcome.result.to(samples.inputs.device)
                 receive(outcome)
                 del outcome, samples  # A photo at full size is too large to keep during the next.
+
+    def _is_much(self, samples: Samples) -> bool:
+        entries = samples.inputs[0].numel()
+        passes = (self.count or math.inf) * (self.settings.method.gradients or USUAL_QUERIES)
+        return entries >= LARGE_INPUT or entries * passes >= MUCH_WORK or not self.network.tunable
 
     def try_one(self) -> None:
         """Meets any fault of the model or the settings on the first input, and warms them up."""

@@ -5,6 +5,7 @@ import mmap
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 LIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 if LIBC:
@@ -16,18 +17,25 @@ BLOCKS, WARM_BLOCKS = 32, 2  # glibc itself keeps up to 64 MB.
 MADV_HUGEPAGE = 14
 
 
+@cache
+def raise_thresholds() -> None:
+    """As any program does that frees a large block."""
+    if LIBC:
+        LIBC.free(LIBC.malloc(BLOCK + (3 << 19)))
+
+
 @contextmanager
-def reusing_freed_memory() -> Iterator[None]:
+def reusing_freed_memory(much: bool = True) -> Iterator[None]:
     """glibc returns each pass's activations to the system, and the next pass faults them in again.
 
     That can double the time of a forward pass. But it returns only the top of its heap, so a block
     that is held above a free gigabyte keeps that for reuse. Untouched pages cost nothing, and none
-    of malloc's settings is changed.
+    of malloc's settings is changed. A job without `much` work is served by glibc's own 64 MB.
     """
-    if not LIBC:
+    raise_thresholds()
+    if not (LIBC and much):
         yield
         return
-    LIBC.free(LIBC.malloc(BLOCK + (3 << 19)))
     *room, lid = sorted(LIBC.malloc(BLOCK) or 0 for _ in range(BLOCKS + 1))
     for block in room:
         LIBC.madvise(block & -mmap.PAGESIZE, BLOCK + mmap.PAGESIZE, MADV_HUGEPAGE)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from yoao.core.errors import InputError
-from yoao.core.norms import L0, L1, Linf, Norm, SmoothNorm
+from yoao.core.norms import L0, L1, L2, Linf, Norm, SmoothNorm
 from yoao.core.rows import where
 
 # Single-precision error that a value may carry and still count as on the grid, in levels.
@@ -108,10 +108,15 @@ class Threat:
 
     def nearest(self, points: Tensor) -> Tensor:
         """As `project`, for the iterates of a search. In L1 it wastes no budget on the range."""
-        if isinstance(self.norm, L1) and self.eps is not None:
+        if self.eps is None or not isinstance(self.norm, L1 | L2):
+            return self.project(points)
+        if isinstance(self.norm, L1):
             delta = points - self.x
-            points = self.x + self.norm.shrink_within(delta, self.radius, self.room(delta))
-        return self.project(points)
+            delta = self.norm.shrink_within(delta, self.radius, self.room(delta))
+        else:
+            delta = self.norm.shrink(self._make_valid(points) - self.x, self.radius)
+        # Off the grid, only rounding can leave that outside, and the verifier sees to it.
+        return (self.project if self.is_discrete else self._make_valid)(self.x + delta)
 
     @cached_property
     def continuous(self) -> "Threat":

@@ -215,11 +215,13 @@ class Cascade:
         with accounted(name, self.problem, self.diagnostics):
             found = search(self.problem[rows], rows, rivals, length * self.more)
             self.broken[rows] = confirmed(self.problem[rows], found)
-            self.best.score[rows[self.broken[rows]]] = math.inf  # Its example replaces any point.
+            # Its example replaces any point.
+            self.best.score[rows] = self.best.score[rows].where(~self.broken[rows], math.inf)
             self.best.offer(rows, found)
-        for row in rows[self.broken[rows]].tolist():
+        broken = [row for row in rows.where(self.broken[rows], -1).tolist() if row >= 0]
+        for row in broken:
             self.stage[row] = name
-        self.diagnostics.add(f"broke/{name}", int(self.broken[rows].sum()))
+        self.diagnostics.add(f"broke/{name}", len(broken))
         return found
 
     @property
@@ -343,11 +345,11 @@ def accounted(name: str, problem: Problem, diagnostics: Diagnostics) -> Iterator
     """Charges the passes and the time to the stage `name`."""
     cost = problem.oracle.cost
 
-    def meters() -> dict[str, float]:
-        passes = {"forwards": int(cost.forwards.sum()), "backwards": int(cost.backwards.sum())}
-        return {**passes, "seconds": time.perf_counter()}
+    def passes() -> Tensor:
+        return torch.stack([cost.forwards.sum(), cost.backwards.sum()])
 
-    before = meters()
+    before, start = passes(), time.perf_counter()
     yield
-    for meter, value in meters().items():
-        diagnostics.add(f"{meter}/{name}", value - before[meter])
+    for meter, value in zip(("forwards", "backwards"), (passes() - before).tolist(), strict=True):
+        diagnostics.add(f"{meter}/{name}", value)
+    diagnostics.add(f"seconds/{name}", time.perf_counter() - start)

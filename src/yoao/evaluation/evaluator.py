@@ -149,6 +149,7 @@ class Evaluator(Runner):
         stages = [""] * len(chunk)
         budgets: list[float | None] = [None] * len(chunk)
         files: list[bool | None] = [None] * len(chunk)
+        as_files = [None] * len(chunk) if holds is None else holds.tolist()
         for row, stage, eps in zip(
             attacked.tolist(), breaks.stage, breaks.budget.tolist(), strict=True
         ):
@@ -156,7 +157,7 @@ class Evaluator(Runner):
                 # As it was given, where a device has held it in single precision.
                 given = min(self.plan.budgets, key=lambda own: abs(own - eps), default=None)
                 stages[row], budgets[row] = stage, given
-                files[row] = None if holds is None else bool(holds[row])
+                files[row] = as_files[row]
         columns: dict[str, list[Any]] = {
             "closest": closest.minimum(result.distance).tolist()
             if worst

@@ -232,17 +232,24 @@ class Collector:
         pictures = is_picture(inputs.shape[1:])
         fits_png = pictures and result.adversarial.dtype == torch.float32
         room = max(min(ORIGINALS_BYTES // inputs[0].nbytes, ORIGINALS_HELD), ORIGINALS_SAVED)
+        differs = [False] * len(records)
+        if saved is not result:
+            differs = (saved.adversarial != result.adversarial).flatten(1).any(1).tolist()
+        # One copy serves a whole chunk. A view of a later one could keep far more than its row.
+        shares = pictures and not start and len(records) <= room
+        held = inputs.to("cpu", result.adversarial.dtype, copy=shares) if pictures else inputs
+        examples, rows = saved.adversarial.cpu() if any(differs) else held, held.unbind()
         for row, record in enumerate(records):
             if record.status not in outcome.saves:
                 continue
             png = outcome.as_png[row] if outcome.as_png else result.levels == self.levels
             record.image = f"images/{start + row}.{'png' if png and fits_png else 'npy'}"
             self._places[record.image] = start + row
-            if saved is not result and not saved.adversarial[row].equal(result.adversarial[row]):
-                self._saved[record.image] = saved.adversarial[row].cpu().clone()
+            if differs[row]:
+                self._saved[record.image] = examples[row].clone()
             order = -rank(record), -(start + row)
             if pictures and (len(self._originals) < room or order > self._originals[0][:2]):
-                original = inputs[row].to("cpu", result.adversarial.dtype, copy=True)
+                original = rows[row] if shares else rows[row].clone()
                 heapq.heappush(self._originals, (*order, original))
                 while len(self._originals) > room:
                     heapq.heappop(self._originals)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 
 from yoao.core.bypass import name_of
 from yoao.core.goals import column
@@ -23,6 +23,15 @@ NEARLY_SATURATED = 0.9
 RULED_OUT = -1e8
 CUTS = "numpy", "__array__", "tolist"  # No gradient comes back through these.
 Forward = Callable[[Tensor], Tensor]  # from inputs to what the model returns for them
+
+
+def leaves(arguments: Sequence[Any]) -> Iterator[Any]:
+    """torch's own `tree_leaves` would take longer than a small model's pass."""
+    for argument in arguments:
+        if isinstance(argument, tuple | list):
+            yield from leaves(argument)
+        else:
+            yield argument
 
 
 class Taps(TorchFunctionMode):
@@ -44,7 +53,7 @@ class Taps(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         call = args, kwargs or {}
-        for value in filter(self._fits, tree_leaves(call)):
+        for value in filter(self._fits, leaves((*args, *call[1].values()))):
             if self.swap and self.swap[0] == len(self.found):
                 self._swapped = value.clone()
                 self._earlier = {name for name, z in self.found if z.equal(value)} - {name_of(func)}
