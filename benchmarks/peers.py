@@ -19,11 +19,14 @@ TABLE_1 = {
 
 
 def install():
-    """Install the missing peers. Two of them pin old versions of packages they do not need."""
+    """Install the missing peers. Some of them pin old versions of packages they do not need."""
     for module, arguments in {
         "foolbox": ["foolbox>=3.3.4"],
         "pyautoattack": ["pyautoattack>=0.2"],
         "art": ["adversarial-robustness-toolbox>=1.20"],
+        "cospgd": ["--no-deps", "cospgd>=0.1.3"],
+        "torchattack": ["--no-deps", "torchattack>=1.7"],
+        "kornia": ["kornia>=0.7.2"],
         "torchattacks": ["--no-deps", "torchattacks>=3.5.1"],
         "adv_lib": ["--no-deps", "adv-lib>=0.2.8"],
     }.items():

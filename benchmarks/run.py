@@ -19,19 +19,22 @@ from zoo import RESULTS
 FILES = (
     "comparisons",
     "families",
+    "outputs",
+    "dense",
     "sizes",
     "commands",
     "sketch",
     "evaluate",
     "generated",
     "train",
+    "survival",
     "universal",
     "detection",
     "paper",
 )
 PACKAGES = (
     "yoao", "torch", "timm", "transformers", "adv-lib", "foolbox", "torchattacks", "pyautoattack",
-    "adversarial-robustness-toolbox",
+    "adversarial-robustness-toolbox", "kornia", "cospgd", "torchattack",
 )  # fmt: skip
 
 

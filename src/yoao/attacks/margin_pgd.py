@@ -71,7 +71,8 @@ class Closest(Best):
 
 def judged(problem: Problem, points: Tensor) -> Closest:
     """The caller's own model's answer to the nearest allowed points."""
-    points = problem.threat.project(points)
+    threat = problem.threat
+    points = threat.project(points) if threat.is_discrete else threat.nearest(points)
     return Closest.at(problem, points, problem.judge(points))
 
 

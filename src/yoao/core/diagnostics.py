@@ -72,8 +72,9 @@ class Diagnostics:
     def record(self, check: str, rows: Tensor, failed: Tensor) -> None:
         """Notes that a check tried the chunk's `rows`, and on which of them it failed."""
         self.add(f"tried/{check}", len(rows))
-        self.add(f"failed/{check}", int(failed.sum()))
-        places = self.concerned.get(check, []) + (self.start + rows[failed]).tolist()
+        failures = [row for row in rows.where(failed, -1).tolist() if row >= 0]
+        self.add(f"failed/{check}", len(failures))
+        places = self.concerned.get(check, []) + [self.start + row for row in failures]
         self.concerned[check] = places[:NAMES_SHOWN]
 
     def tell(self, check: str, message: str | None) -> None:

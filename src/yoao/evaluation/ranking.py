@@ -11,8 +11,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from yoao.core.rows import where
-
 # From some rows and a rival for each: the lead that a search left, and which rows it broke.
 Attempt = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 SMALLEST_WAVE = 12  # A nearly empty pass costs as much as a small one.
@@ -38,13 +36,14 @@ def go_down(expected: Tensor, attempt: Attempt, patience: Patience) -> float:
     """
     waiting, gains = expected.clone(), expected.new_empty(0)
     nearest, breaks = expected.amin(1), 0
-    failures, furthest, sampled = 0, -math.inf, not patience.sample
+    failures, furthest, sampled = 0, expected.new_full((), -math.inf), not patience.sample
     while True:
         leads, rivals = waiting.min(1)
-        order = leads.argsort(stable=True)[: int(leads.isfinite().sum())]
-        reach = max(furthest, usual_gain(gains, patience.odds))
+        reach = furthest.maximum(usual_gain(gains, patience.odds))
+        count, due = torch.stack([leads.isfinite().sum(), (leads <= reach).sum()]).tolist()
+        order = leads.argsort(stable=True)[:count]
         # Waves at most double, so that a wrong guess at the reach costs little.
-        due = min(int((leads <= reach).sum()), max(len(gains), patience.run))
+        due = min(due, max(len(gains), patience.run))
         wanted = max(due, patience.run - failures)
         if not len(order) or (sampled and not wanted):
             return breaks + float((gains > nearest[:, None] + NOISE).sum()) / max(len(gains), 1)
@@ -58,17 +57,20 @@ def go_down(expected: Tensor, attempt: Attempt, patience: Patience) -> float:
         ordered, places = rows.sort()
         left, broke = (values[places.argsort()] for values in attempt(ordered, rivals[ordered]))
         gains = torch.cat([gains, (leads[rows] - left.clamp(min=0)).nan_to_num(0, 0, 0)])
-        waiting[rows, rivals[rows]] = waiting[rows[broke]] = math.inf
+        waiting[rows, rivals[rows]] = math.inf
+        waiting[rows] = waiting[rows].masked_fill_(broke[:, None], math.inf)
         nearest[rows] = nearest[rows].minimum(left).where(~broke, math.inf)
-        if broke.any():
-            breaks += int(broke.sum())
-            failures = len(rows) - 1 - int(where(broke)[-1]) if wanted else 0
-            furthest = max(furthest, float(leads[rows[broke]].max()))
+        if any(fell := broke.tolist()):
+            breaks += sum(fell)
+            failures = fell[::-1].index(True) if wanted else 0
+            furthest = furthest.maximum(leads[rows].where(broke, -math.inf).max())
         elif wanted:
             failures += len(rows)
-        sampled |= not wanted and not broke.any()
+        sampled |= not wanted and not any(fell)
 
 
-def usual_gain(gains: Tensor, odds: float) -> float:
+def usual_gain(gains: Tensor, odds: float) -> Tensor:
     """The gain that the share `odds` of the tries reached."""
-    return float(gains.topk(math.ceil(odds * len(gains))).values[-1]) if len(gains) else -math.inf
+    if not len(gains):
+        return gains.new_full((), -math.inf)
+    return gains.topk(math.ceil(odds * len(gains))).values[-1]

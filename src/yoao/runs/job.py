@@ -20,7 +20,7 @@ from yoao.core.ensemble import models_in
 from yoao.core.errors import InputError
 from yoao.core.features import Features
 from yoao.core.network import Model, Normalize
-from yoao.core.samples import ReadTruth
+from yoao.core.samples import ReadTruth, as_tensor
 from yoao.core.seeds import own_random_numbers
 from yoao.core.task import Task
 from yoao.data.arrays import read_npy
@@ -33,6 +33,7 @@ from yoao.data.indexed import Indexed
 from yoao.data.load import load_for
 from yoao.data.numbering import in_models_order
 from yoao.data.scenes import scenes_of
+from yoao.data.stream import count_inputs
 from yoao.data.tables import Columns
 from yoao.models.detectors import adapted, is_detector
 from yoao.models.load import load_model, on_device, renew
@@ -102,6 +103,13 @@ def started(config: JobConfig, model: Any, data: Any, labels: Any) -> Iterator["
         yield Job(config, folder, group, stack, model, data, labels)
         if folder and group.leads:
             write_report(folder)
+
+
+def has_rows_of_its_own(settings: AttackConfig, data: Any) -> bool:
+    """Whether some setting is given input by input."""
+    mask = torch.empty(0) if settings.mask is None else as_tensor(settings.mask, "mask's entries")
+    targets, masks = all_targets(settings), mask.ndim > 1 and 1 < len(mask) == count_inputs(data)
+    return bool(settings.extras) or masks or (targets is not None and len(targets) > 1)
 
 
 def title_of(model: Any) -> str:
@@ -280,11 +288,10 @@ class Job:
                 levels = data.levels
         targets = (self._targets if self.truth else self.class_index)(settings.targets)
         settings = replace(settings, targets=targets, substitute=substitute, levels=levels)
-        each = self.truth and (rows := all_targets(settings)) is not None and len(rows) > 1
-        if self._shuffled and (settings.extras or each):
+        if self._shuffled and has_rows_of_its_own(settings, self.data):
             raise InputError(
-                "A shuffled DataLoader would meet the extras or targets of other inputs; pass its "
-                "dataset, or a loader with shuffle=False."
+                "A shuffled DataLoader would meet the extras, targets or masks of other inputs; "
+                "pass its dataset, or a loader with shuffle=False."
             )
         return settings.for_features()
 

@@ -95,7 +95,9 @@ class PixelGoal(Goal):
         count = counted.sum(1).cpu().double()
         spare = (count - (self.share * count - 1e-6).ceil().clamp(min=1)).long().clamp(min=0)
         hardest = margins.topk(1 + max(spare.tolist(), default=0)).values
-        last = hardest.gather(1, spare := spare[:, None].to(output.device)).nan_to_num(math.nan, math.inf, 0)
+        last = hardest.gather(1, spare := spare[:, None].to(output.device)).nan_to_num(
+            math.nan, math.inf, 0
+        )
         if not output.requires_grad:
             return last[:, 0]
         temperature = USUAL_WARMTH * self.usual_margin if temperature is None else temperature
