@@ -135,8 +135,8 @@ class Segmentation(Task):
         if text.endswith(".npy"):
             return None
         found = look_up([text], class_names_of(model, data))
-        if found := found or (is_index(text) and {text: int(text)}):
-            return torch.tensor([found[text]])
+        if found or is_index(text):
+            return torch.tensor([found[text] if found else int(text)])
         raise InputError(
             f"The model has no single class named {text!r}; give its index, or maps as a .npy file."
         )
