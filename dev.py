@@ -1,4 +1,4 @@
-"""Sets up .venv and runs one job in it: python dev.py demo | test | benchmark [arguments]"""
+"""Sets up .venv and runs one job in it: python dev.py demo | test | benchmark | gpu [arguments]"""
 
 import os
 import subprocess
@@ -9,6 +9,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 ENVIRONMENT = ROOT / ".venv"
 PYTHON = ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+HEADLINES = "once/*", "tight-speed/*", "baseline/pgd", "evaluate/resnet20_pgd"
 
 
 def python(*arguments):
@@ -46,8 +47,17 @@ def benchmark(*arguments):
     python("benchmarks/run.py", *arguments)
 
 
+def gpu():
+    """Every feature's tests on CUDA, and with YOAO_DATA the headline benchmarks."""
+    install(".[dev]")
+    python("-c", "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU.')")
+    python("-m", "pytest", "-k", "cuda or follows_the_model")
+    if "YOAO_DATA" in os.environ:
+        python("benchmarks/run.py", "--device=cuda", *HEADLINES)
+
+
 if __name__ == "__main__":
-    jobs = {job.__name__: job for job in (demo, test, benchmark)}
+    jobs = {job.__name__: job for job in (demo, test, benchmark, gpu)}
     if len(sys.argv) < 2 or sys.argv[1] not in jobs:
         sys.exit(__doc__)
     if "YOAO_DATA" in os.environ:

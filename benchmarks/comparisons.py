@@ -16,15 +16,16 @@ from plot import plot_curve
 @dataclass(frozen=True)
 class Comparison:
     model: Callable
-    count: int  # the first so many test images; those that the model gets wrong are left out
+    count: int  # test images, from `start`; those that the model gets wrong are left out
     entrants: list
     norm: str = "l2"
     targeted: bool = False
     repeats: int = 1
+    start: int = 0
     plot: str | None = None
 
     def __call__(self, device):
-        model, images, labels = zoo.correctly_classified(self.model, self.count)
+        model, images, labels = zoo.correctly_classified(self.model, self.count, self.start)
         model, images, labels = model.to(device), images.to(device), labels.to(device)
         model.requires_grad_(False)
         shifts = torch.randint(1, 10, labels.shape, generator=torch.Generator().manual_seed(0))
@@ -92,9 +93,15 @@ ONE_STEP = [continuous(method, steps=1) for method in ("deepfool", "yoao", "yoao
 
 BENCHMARKS = {
     "once/resnet20": Comparison(
-        zoo.resnet20, 500, [Ours(), DEEPFOOL, *both_ways("adv-lib DeepFool")], repeats=3
+        zoo.resnet20, 500, [Ours(), Peer("adv-lib DeepFool")], repeats=3, start=9500
     ),
-    "once/resnet18": Comparison(zoo.resnet18, 100, [Ours(), *both_ways("Foolbox DeepFool")]),
+    "once/resnet18": Comparison(zoo.resnet18, 50, [Ours(), Peer("Foolbox DeepFool")], start=100),
+    **{
+        f"tight-speed/{model.__name__}": Comparison(
+            model, count, [continuous("tight"), *adv_lib("DDN-100")], start=start
+        )
+        for model, count, start in ((zoo.resnet20, 300, 9700), (zoo.resnet18, 30, 100))
+    },
     "deepfool/resnet20": Comparison(
         zoo.resnet20,
         200,

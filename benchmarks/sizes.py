@@ -20,13 +20,14 @@ RIVALS = {
     "pgd": ["torchattacks PGD", "adv-lib PGD", "Foolbox PGD"],
 }
 del RIVALS["pifgsmpp"]  # The peer's takes only colour images.
+QUICK_BASELINES = "fgsm", "ffgsm", "bim", "pgd", "mifgsm", "apgd"
 SLOW = "square", "sparsefool", "onepixel", "pixle"
 # With 1,000 classes, the other DeepFools take a gradient for each.
 LARGE = {"once": ["Foolbox DeepFool"], **{m: RIVALS[m][:1] for m in ("fgsm", "ffgsm", "pgd")}}
 
 
 def beside_peers(build, counts, rivals, device):
-    model, images, labels = zoo.correctly_classified(build, max(*counts, 4))
+    model, images, labels = zoo.correctly_classified(build, max(2 * max(counts), 4))
     model, images, labels = (
         model.to(device).requires_grad_(False),
         images.to(device),
@@ -88,6 +89,9 @@ def compiled(device):
 
 BENCHMARKS = {
     "sizes/mlp": partial(beside_peers, zoo.mlp, (1, 100, 10_000), RIVALS),
+    "sizes/small_cnn": partial(
+        beside_peers, zoo.small_cnn, (100,), {m: RIVALS[m][:1] for m in QUICK_BASELINES}
+    ),
     **{
         f"sizes/{build.__name__}": partial(beside_peers, build, counts, LARGE)
         for build, counts in ((zoo.resnet50, (1, 8)), (zoo.vgg16, (1,)), (zoo.vit, (1,)))

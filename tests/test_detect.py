@@ -201,3 +201,23 @@ def test_a_dataset_with_random_flips_is_refused():
 def test_bad_input_is_named(arguments, message):
     with pytest.raises(yoao.InputError, match=message):
         yoao.detect(**{"model": MODEL, "images": [IMAGE]} | arguments)
+
+
+@pytest.mark.parametrize("way", [{}, {"method": "tight"}, {"eps": 0.2, "mask": "objects"}])
+def test_images_of_one_size_go_in_batches_with_the_same_results(way, tmp_path):
+    images, sizes = [scene({n % 4: n % 3}) for n in range(5)] + [scene({})], []
+
+    def model(batch):
+        sizes.append(len(batch))
+        return MODEL(batch)
+
+    together = yoao.detect(
+        model, images * 5, goal="vanish", batch_size=8, out=tmp_path / "a", **way
+    )
+    assert max(sizes) == 8
+    apart = yoao.detect(MODEL, [*images, scene({1: 1}, 16, 16)], goal="vanish", **way)
+    assert together.status == apart.status[:6] * 5 == (["fooled"] * 5 + ["no_objects"]) * 5
+    torch.testing.assert_close(together.distance[24:], apart.distance[:6], rtol=0.02, atol=0)
+    assert [len(found["boxes"]) for found in together.before[24:]] == [
+        len(found["boxes"]) for found in apart.before[:6]
+    ]

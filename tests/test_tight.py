@@ -86,3 +86,25 @@ def test_rows_with_a_long_way_to_go_get_more_steps():
     model[1].bias.data[0] += 1
     far, near = tight(model, x), tight(toys.linear(classes=2), x)
     assert far.steps.min() > 2 * near.steps.min() and far.success.all()
+
+
+@pytest.mark.parametrize("norm", ["l2", "linf", "l1"])
+@pytest.mark.parametrize("classes", [10, 1000])
+def test_it_finds_a_class_that_is_low_but_steep(norm, classes):
+    model, x = toys.linear(classes), toys.images(60)
+    weight, bias = model[1].weight.data, model[1].bias.data
+    # The last class answers only to a direction in which the inputs do not vary.
+    x = (x.flatten(1) - (x.flatten(1) - 0.5).mean(1, True)).view_as(x)
+    weight[-1], bias[-1] = 40, -40 * 0.5 * weight.shape[1] - 5
+    exact, nearest = toys.distances_to_classes(model, x, norm).min(1)
+    steep = (nearest == classes - 1) & (model(x).argmin(1) == classes - 1)
+    ratio = tight(model, x, norm=norm).distance / exact
+    assert steep.sum() > 10 and ratio[steep].quantile(0.95) < 1.05
+
+
+def test_a_row_stops_when_it_has_settled():
+    x = toys.images(60)
+    straight, bent = (
+        tight(model, x).backwards.float() for model in (toys.linear(2), toys.network())
+    )
+    assert straight.median() <= 5 < bent.median() < 20

@@ -183,3 +183,24 @@ def test_only_a_batch_that_repays_it_is_reordered(flatten):
     with classifier.borrowed(0):
         torch.testing.assert_close(classifier(x[:1]), classifier(x)[:1])
     assert seen[:2] == [(1, True), (40, False)]
+
+
+@pytest.mark.parametrize(
+    "activation",
+    [
+        nn.ReLU(), nn.ReLU(inplace=True), nn.GELU(), nn.GELU("tanh"), nn.SiLU(inplace=True),
+        nn.Mish(), nn.Hardswish(inplace=True), nn.LeakyReLU(0.2, inplace=True), nn.ReLU6(),
+        nn.PReLU(), nn.ELU(), nn.SELU(), nn.CELU(), nn.Softplus(2), nn.Tanh(),
+    ],
+    ids=str,
+)  # fmt: skip
+def test_each_activation_gets_its_secant_slope(activation):
+    z = torch.randn(3, 50, generator=torch.Generator().manual_seed(0)) * torch.tensor(
+        [[1], [2], [5]]
+    )
+    w = 0.25 * z.abs().mean(1, keepdim=True)
+    with Smoothing(0.5, len(z)):
+        output = activation((leaf := z.clone().requires_grad_()).clone())
+    slope = (activation(z + w) - activation(z - w)) / (2 * w)
+    assert torch.equal(output, activation(z.clone()))
+    torch.testing.assert_close(torch.autograd.grad(output.sum(), leaf)[0], slope)

@@ -93,6 +93,7 @@ def detect(options: given.DetectOptions) -> None:
         options.goal, options.method, options.norm, options.eps, options.steps,
         values.parse_options(options.options), levels="auto", seed=options.seed,
         survive=parse_survive(options.survive), queries=options.queries,
+        precision=options.precision, batch_size=options.batch_size,
     )  # fmt: skip
     box: Any = options.box
     box = box if box in (None, "top") else values.numbers(box, "--box", "top or 40,60,200,310")

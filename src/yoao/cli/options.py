@@ -29,6 +29,10 @@ Levels = Annotated[
 ]
 
 
+Precision = Annotated[str, option("full never uses bfloat16.", "auto|full", ENGINE)]
+BatchSize = Annotated[int | None, option("By default, what fits.", "N", ENGINE)]
+
+
 @dataclass(frozen=True, kw_only=True)
 class FolderOptions:
     out: Annotated[Path, option("The run folder. The same command goes on with it.", "DIR")]
@@ -63,7 +67,7 @@ class InputOptions(JobOptions):
     label_column: Annotated[str | None, option("In a table; or several.", "NAME", LABELS)] = None
     label_offset: Annotated[int, option("-1 for labels that count from 1.", "N", LABELS)] = 0
 
-    precision: Annotated[str, option("full never uses bfloat16.", "auto|full", ENGINE)] = "auto"
+    precision: Precision = "auto"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,7 +98,7 @@ class RunOptions(TaskOptions):
     ] = None
     queries: Annotated[int | None, option("A cap on each input's passes.", "N", ATTACK)] = None
 
-    batch_size: Annotated[int | None, option("By default, what fits.", "N", ENGINE)] = None
+    batch_size: BatchSize = None
     workers: Workers = 1
 
 
@@ -180,6 +184,8 @@ class DetectOptions(SearchOptions, JobOptions):
     survive: Survive = None
     queries: Annotated[int | None, option("A cap on each image's passes.", "N", ATTACK)] = None
     workers: Workers = 1
+    precision: Precision = "auto"
+    batch_size: BatchSize = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -298,6 +298,8 @@ def detect(
     queries: int | None = None,
     survive: Survive | None = None,
     levels: Levels = "auto",
+    precision: Literal["auto", "full"] = "auto",
+    batch_size: int | None = None,
     seed: int = 0,
     out: Place | None = None,
     overwrite: bool = False,
@@ -332,7 +334,7 @@ def detect(
     require_extra()
     settings = detection_settings(
         goal, method, norm, eps, steps, options, levels=levels, seed=seed, survive=survive,
-        queries=queries,
+        queries=queries, precision=precision, batch_size=batch_size,
     )  # fmt: skip
     running = out, overwrite, device, progress
     with job_of("detect", settings, model, images, annotations, *running, detects=True) as job:
