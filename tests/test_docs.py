@@ -74,6 +74,14 @@ def workplace(tmp_path, monkeypatch):
     Path("truth.csv").write_text("pic,kind\n" + "\n".join(f"{n}.png,1" for n in range(12)))
     Path("nips2017/images.csv").write_text("id,label\n" + "\n".join(f"{n},1" for n in range(12)))
     task_files.write(model(images))
+    layers = {"segmenter": "Conv2d(3, 4, 1)", "encoder": "Flatten(), Linear(192, 16)"}
+    for name, body in layers.items():
+        Path(f"{name}.py").write_text(f"from torch.nn import *\nbuild = Sequential({body})")
+    shutil.copytree("photos", "scenes/images")
+    Path("scenes/masks").mkdir()
+    for row, image in enumerate(pixels):
+        to_pil_image(image[0] // 64).save(f"scenes/masks/{row}.png")
+    Path("pairs.csv").write_text("photos/0.png,cat.jpg,1\nphotos/1.png,photos/2.png,0")
     Path("coco").mkdir()
     truth = [{"boxes": torch.tensor([[1.0, 1, 6, 6]]), "labels": torch.tensor([0])}] * 4
     detectors.write_coco("coco/images", images[:4], truth, [(1, "person")])
