@@ -45,6 +45,9 @@ def relative(model, noise):
 
 
 def budget(method):
+    """So small that some input uses all its queries."""
+    if method == "pixle":
+        return {"shortest": 1, "longest": 1, "steps": 1, "tries": 100}
     return {"eps": 2 / 255} if any(METHODS[method].norms.values()) else {}
 
 
@@ -61,7 +64,7 @@ def test_the_cap_holds_and_equals_an_outside_count(method, queries, tmp_path):
             result = yoao.attack(
                 service, x, labels % 5, method=method, queries=queries, out=out, **budget(method)
             )
-        assert queries / 3 < result.forwards.max() <= queries
+        assert queries - 2 <= result.forwards.max() <= queries
         assert result.forwards.sum() == service.asked
         fooled = toys.classes(model, result.adversarial) != result.label
         assert fooled[result.success].all()

@@ -39,14 +39,15 @@ FIRST_SLOPE, FIRST_GUIDED_SLOPE, STEEPEST = 0.3, 0.06, 0.6
 # A probe lies so many deviations off the plane, at first and after a quarter of the search. On the
 # plane it would say most of the tilt, but nothing of how steep its kind of direction is.
 OFFSETS = 0.7, 0.4
-TRUST = 0.6  # the share of each turn that is taken, as a network is no plane
+# The share of each turn that is taken. A boundary is no plane, least of all a network's on photos.
+TRUST, TRUST_ON_PHOTOS = 0.8, 0.6
 # Surprises that lean one way, by over the second, mean that the plane is lost, not that it tilts.
 BIAS_RATE, BIAS_LIMIT, LOST_DOUBT = 0.12, 0.3, 0.1
 SOFT_SIGN = 2.0  # In Linf, entries of the normal under so many times its mean move only in part.
 
 # The plane's nearest point is itself looked for, at growing intervals and at the end.
 FIRST_HARVEST, HARVEST_SPACING, HARVEST_QUERIES, LAST_QUERIES = 24, 1.6, 4, 7
-# That is along a mean of the normals of the last 1/RECENCY of the search, whose errors cancel.
+# On photos that is along the mean normal of the last 1/RECENCY of the search, where bends cancel.
 RECENCY, FOCUS = 8, 0.25  # the second, a power of the normal's energy around each pixel
 # So many queries settle a plane. Any more go to fresh starts, which may find a nearer boundary.
 FEWEST_A_START, QUERIES_AN_ENTRY = 100, 7
@@ -91,7 +92,9 @@ def descend(
     mean = normal.clone()
 
     def harvested(rows: Tensor, step: float, queries: int) -> Tensor:
-        way = steadied(mean[rows], directions, problem.oracle.shape)
+        way = plane.normal[rows]
+        if directions.is_photo:
+            way = focused(mean[rows], problem.oracle.shape)
         way *= (dot(way, plane.normal[rows]) / dot(way, way).clamp(min=TINY))[:, None]
         return search.narrow(rows, way, plane.gain[rows], step, queries)
 
@@ -112,10 +115,8 @@ def descend(
     harvested(started, 0.06, LAST_QUERIES)
 
 
-def steadied(normal: Tensor, directions: Directions, shape: torch.Size) -> Tensor:
+def focused(normal: Tensor, shape: torch.Size) -> Tensor:
     """In a photo, the normal is more likely to be right where it has grown large."""
-    if not directions.is_photo:
-        return normal
     images = unit(normal)[0].view(-1, *shape)
     energy = F.avg_pool2d(images.square().sum(1, True), 5, 1, 2, count_include_pad=False)
     return (images * (energy / energy.amax((2, 3), True).clamp(min=TINY)) ** FOCUS).flatten(1)
@@ -155,9 +156,9 @@ def probe(
     information = surprise * inverse_mills(-expected) * leverage**2
     responses.learn(rows, kinds, -surprise * leverage, information)
     step = answer * surprise / deviation
-    tilt = step * slope**2 * moved
+    tilt, trust = step * slope**2 * moved, TRUST_ON_PHOTOS if directions.is_photo else TRUST
     normal = (
-        normal * (step * plane.variance).exp()[:, None] + (TRUST * tilt / (1 + lost))[:, None] * z
+        normal * (step * plane.variance).exp()[:, None] + (trust * tilt / (1 + lost))[:, None] * z
     )
     settled = plane.variance / deviation**2 * surprise * (surprise + expected)
     added = DRIFT**2 + (tilt / unit(normal)[1]) ** 4 + LOST_DOUBT * lost * deviation**2
