@@ -28,6 +28,7 @@ FILES = (
     "generated",
     "train",
     "survival",
+    "black_box",
     "universal",
     "detection",
     "paper",

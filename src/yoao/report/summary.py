@@ -129,6 +129,8 @@ def circumstances(manifest: Mapping[str, Any]) -> list[tuple[str, str]]:
     goal = goal if isinstance(targets, int | None) else "a class for each input"
     if settings["confidence"]:
         goal += f", with a probability of at least {settings['confidence']:g}"
+    if manifest.get("queried") and not levels:
+        grid = "on the inputs' grid, if any"
     extent = manifest.get("features") or f"range {settings['bounds']}"
     grid = "" if "features" in manifest and not levels else f", {grid}"
     return [

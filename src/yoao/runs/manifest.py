@@ -122,7 +122,9 @@ def manifest_of(
         return own | identity_of(settings.survive) | identity()
 
     queried = partial(queried_identity, job, runner)
-    return manifest(job, runner.network, described | more_settings, parts, queried) | words
+    whole = manifest(job, runner.network, described | more_settings, parts, queried) | words
+    # Only the model's first answer may show that it is queried, and so kept on the inputs' grid.
+    return whole | ({"queried": True} if runner.outsider.active and runner.thorough else {})
 
 
 def of_features(
