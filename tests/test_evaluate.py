@@ -104,6 +104,20 @@ def test_generated_models_get_their_exact_figure(seed):
     assert report.reliable and not report.passed
 
 
+@pytest.mark.parametrize("total", [1, 100])
+@pytest.mark.parametrize("steepness", [1, 1e5])
+def test_an_ensemble_is_read_as_one_however_sure_or_scaled(total, steepness):
+    linear, x = toys.linear(), toys.images(100)
+
+    def model(u):
+        return total / 2 * sum((k * steepness * linear(u)).softmax(1) for k in (1, 2))
+
+    report = yoao.evaluate(model, x, toys.classes(linear, x), eps=0.005)
+    exact = (toys.exact_distance(linear, x, "linf") > 0.005).float().mean()
+    assert report.robust_accuracy == pytest.approx(exact) and report.reliable
+    assert any("their logarithms" in note for note in report._run.summary["notes"])
+
+
 def test_the_generator_agrees_with_a_search_over_every_corner():
     torch.manual_seed(0)
     weights, biases, x = torch.randn(2, 4, 6), torch.randn(2, 4), torch.rand(30, 6)

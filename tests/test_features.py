@@ -109,6 +109,13 @@ def test_extras_follow_their_rows_through_chunks_and_bind_a_run(tmp_path, monkey
         yoao.attack(model, x, y, task=task, extras=extras | {"shift": -shifts}, out=tmp_path)
 
 
+@pytest.mark.parametrize("own", [{"targets": [0, 1] * 10}, {"mask": torch.ones(20, 3, 8, 8)}])
+def test_targets_and_masks_are_refused_where_their_rows_have_no_order(own):
+    loader = torch.utils.data.DataLoader(toys.images(20), 4, shuffle=True)
+    with pytest.raises(yoao.InputError, match="shuffle=False"):
+        yoao.attack(toys.linear(), loader, **own)
+
+
 def test_extras_are_refused_where_their_rows_have_no_order():
     loader = torch.utils.data.DataLoader(rows(), 4, shuffle=True)
     with pytest.raises(yoao.InputError, match="shuffle=False"):

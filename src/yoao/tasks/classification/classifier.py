@@ -48,8 +48,8 @@ class Classifier(Network):
             scores = self.answer(inputs)
         logits = squash.input_of(scores)
         if first:
-            self._learn(scores, logits is not None)
             self.averages = logits is None and len(squash.members(scores.shape)) > 1
+            self._learn(scores, logits is not None)
         if self._gives_probabilities:
             scores = squash.logarithms(scores.to(dtype)) if logits is None else logits
         return as_logits(scores, dtype)
@@ -115,6 +115,8 @@ class Classifier(Network):
                 "The model's one output is a whole number, so it may be a class or a logit; return "
                 "classes as integers, or two logits, such as torch.cat([0 * z, z], dim=1)."
             )
+        if self.averages:  # An ensemble may give the sum of its members' shares, or percentages.
+            scores = scores / scores.detach().sum(1).nanmedian().abs()
         self._gives_probabilities = are_probabilities(scores) or (self.single_score and squashed)
         if self.single_score:
             split = "a probability of 0.5" if squashed else "zero"

@@ -34,6 +34,9 @@ class LastSquash(TorchFunctionMode):
     def input_of(self, scores: Tensor) -> Tensor | None:
         if self.last is None or self.last[1].numel() != scores.numel():
             return None
+        # An average of saturated softmaxes has the values of the last, but only on sure inputs.
+        if len(self.members(scores.shape)) > 1 and self.last[1].data_ptr() != scores.data_ptr():
+            return None
         before, after = (values.reshape(scores.shape) for values in self.last)
         same = (after == scores) | scores.isnan()
         # A softmax over the batch, not the classes, would not keep each row's order.
