@@ -257,10 +257,10 @@ KILLED = """
 import os, signal, toys, yoao
 from yoao.runs.chunks import ChunkRun
 store = ChunkRun._store
-def dying(run, outcome):
+def dying(run, outcome, *others):
     if outcome.samples.start:
         os.kill(os.getpid(), signal.SIGKILL)
-    store(run, outcome)
+    store(run, outcome, *others)
 ChunkRun._store = dying
 yoao.attack(toys.network(), toys.images(1100, grid=True), method="pgd", steps=2, out="killed")
 """

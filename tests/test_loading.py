@@ -101,7 +101,7 @@ def test_npz_in_any_layout(tmp_path, images):
     [
         ({"images": PIXELS, "targets": np.arange(12)}, "holds images, targets"),
         ({"images": PIXELS, "labels": np.arange(5)}, "one label for each"),
-        ({"images": PIXELS.reshape(12, -1)}, r"shape \(12, 192\)"),
+        ({"images": PIXELS.reshape(-1)}, r"shape \(2304,\)"),
         ({"images": np.array([object()])}, "cannot be read"),
     ],
 )

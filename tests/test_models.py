@@ -122,8 +122,7 @@ def test_a_hugging_face_folder_comes_with_its_preprocessing(processor):
     assert model.class_names == ["cat", "dog"]
 
     network.resnet.save_pretrained("saved")
-    with pytest.raises(yoao.InputError, match="no trained classifier"):
-        yoao.load_model("hf:saved")
+    assert yoao.load_model("hf:saved").task == "embedding"
 
 
 def test_a_hugging_face_model_takes_the_weights_that_transformers_saves():

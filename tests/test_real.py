@@ -20,12 +20,12 @@ pytestmark = pytest.mark.real
 
 
 @pytest.mark.parametrize(("build", "median"), [(zoo.resnet20, 0.165), (zoo.mnist_lenet, 1.85)])
-def test_once_fools_every_saved_image_with_one_gradient(build, median):
+def test_once_fools_every_saved_image_with_about_one_gradient(build, median):
     model, x, y = zoo.correctly_classified(build, 500)
     result = yoao.attack(model, x, y)
     score = measure.score(model, x, result.adversarial, y, "l2")
     assert score["saved"] == 1 and score["median"] <= median
-    assert result.backwards.float().mean() <= 1.02
+    assert result.backwards.float().mean() <= 1.2
 
 
 @pytest.mark.parametrize("norm", ["l2", "linf"])

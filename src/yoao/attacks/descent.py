@@ -23,12 +23,13 @@ class Schedule:
     softness: tuple[float, float] | None  # of the ray; see Norm.schedule
     smoothing: float  # of the first gradients; it falls to 0
     first_step: float = 0.05  # the longest, relative to changing every entry by the whole range
+    first_share: float = 1.0  # of the linear model's way. A start that is too far out stays astray.
     warmth: float = 0.35  # the soft margin's first temperature, as a share of the clean margin
     cooled: float = 0.65  # the share of the steps after which only one rival is pulled on
 
 
 SCHEDULES = {
-    "l2": Schedule(None, None, 0.3, warmth=0.7, cooled=0.5),
+    "l2": Schedule(None, None, 0.3, first_share=0.4, warmth=0.5, cooled=0.5),
     "linf": Schedule((0.8, 0.04), (0.4, 0.1), 0.2, first_step=0.15, cooled=0.4),
     "l1": Schedule((0.5, 0.02), (50.0, 0.13), 2.0),
     "l0": Schedule((0.5, 0.05), (10.0, 0.1), 2.0),
@@ -85,7 +86,9 @@ def begin(problem: Problem, gradient: Tensor, steps: Tensor) -> State:
     margin = problem.goal.margin(problem.clean)
     # A tiny gradient puts the linear boundary anywhere.
     whole = scale(problem) * ray.threat.norm.size(torch.ones_like(direction[0]))
-    t = ray.aim(margin / rate, None, schedule(problem).first_step * whole)
+    t = ray.aim(
+        schedule(problem).first_share * margin / rate, None, schedule(problem).first_step * whole
+    )
     turn = direction[:, :0] if schedule(problem).weight else torch.zeros_like(direction)
     unknown, weight, unrest = (torch.full_like(rate, v) for v in (math.nan, FIRST_WEIGHT, math.inf))
     return State(ray.at(t), direction, rate, unknown, margin, t, steps, turn, weight, unrest)

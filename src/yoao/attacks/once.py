@@ -15,7 +15,7 @@ from yoao.core.rows import where
 
 MARGIN_GRADIENT = FirstGradient("margin", margin_of, smoothing=0.6)
 # A ray has gone flat if its crossing is expected so many times further than the linear model says.
-PATIENCE, PATIENCE_GROWTH = 2.5, 1.1  # The second is for each further gradient.
+PATIENCE, PATIENCE_GROWTH = 3.0, 1.1  # The second is for each further gradient.
 PATCH, FEWEST_PATCHES = 16, 4  # pixels and patches a side, for `evened`
 EVENING = 0.5
 

@@ -24,8 +24,8 @@ L0_SHARE, LEVELS_SHARE = 0.7, 0.3  # of the steps, for the discrete second stage
 ADAPTING_STEP = 3  # by which a row's distance and its gradients' agreement have shown
 USUAL_CHANGE, LENGTH_POWER, MOST_FOR_LENGTH = 0.012, 0.85, 29  # Longer ways need more steps.
 LOW_AGREEMENT, USUAL_AGREEMENT = 0.27, 0.42  # Less agreement needs more steps, in proportion.
-# In L2 a row with a usual way stops at this unrest, and else goes on for so many times its plan.
-SETTLED, OVERTIME, MOST_OVERTIME = 0.08, 1.5, 40
+# In L2 a row with a usual way stops at this unrest, or else after so many steps.
+SETTLED, MOST_STEPS, MOST_FOR_LONG_WAYS = 0.05, 18, 45
 # Without facets to stall on, a search gains for longer.
 SMOOTH_PLAN, SMOOTH_SETTLED = 12, 0.015
 # A row is astray with this share of its margin left, or this typical change of an entry.
@@ -102,8 +102,9 @@ def descend(
 def is_unsettled(problem: Problem, state: State, step: int) -> Tensor:
     """Over a long way, small gains add up."""
     unrest = SMOOTH_SETTLED if problem.oracle.network.is_smooth else SETTLED
-    settled = state.unrest < unrest / length_factor(problem, state).clamp(min=1) ** 2
-    most = (OVERTIME * state.steps).clamp(max=MOST_OVERTIME).maximum(state.steps)
+    length = length_factor(problem, state).clamp(min=1)
+    settled = state.unrest < unrest / length**2
+    most = (MOST_STEPS * length).clamp(MOST_STEPS, MOST_FOR_LONG_WAYS)
     return ~settled & (step < most)
 
 

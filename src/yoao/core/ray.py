@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from yoao.core.norms import L2, TINY, dot
+from yoao.core.norms import L2, TINY, SmoothNorm, dot
 from yoao.core.threat import Threat
 
 # A search for a t goes in rounds, and looks at its progress only after each few, or never: a GPU
-# has to wait for a look. Stairs take one more round than a continuous ray.
-ROUNDS, MOST_LOOKS = 3, 10
+# has to wait for a look. Stairs take one more round, and the sparse norms' thresholds many.
+ROUNDS, SPARSE_ROUNDS, MOST_LOOKS = 3, 9, 10
 MOST_GROWTH, MOST_BLIND_GROWTH = 128, 8  # of t in one round
 POWER_ON_GRID = 3  # As entries take their first level, the gain grows about as this power of t.
 
@@ -110,6 +110,7 @@ class Ray:
         that saturates first gives its far end.
         """
         rounds = ROUNDS + bool(self.threat.levels or not isinstance(self.threat.norm, L2))
+        rounds = rounds if isinstance(self.threat.norm, SmoothNorm) else SPARSE_ROUNDS
         growth = MOST_GROWTH if looks else MOST_BLIND_GROWTH
         t = t.nan_to_num(1).clamp(TINY, 1 / TINY)
         low, high = torch.zeros_like(t), torch.full_like(t, torch.inf)
@@ -139,6 +140,9 @@ class Ray:
                     ((got / last).log() / (t / last_t).log()).nan_to_num(1, 1, 1).clamp(min=1e-6)
                 )
             factor = ((1 + tolerance / 2) / got).pow(power.reciprocal()).clamp(1 / 8, growth)
+            if number > 1:  # A secant along one stair is flat, and would leap.
+                most = (4 * (t / last_t).log().abs() + 2 * got.log().abs() + 0.01).exp()
+                factor = factor.clamp(1 / most, most)
             # Where nothing has moved yet, the share is 0 and gives no slope.
             proposal = t * factor.where(moved, 2.0)
             inside = (proposal > low) & (proposal < high) & moved

@@ -235,10 +235,8 @@ class Collector:
         differs = [False] * len(records)
         if saved is not result:
             differs = (saved.adversarial != result.adversarial).flatten(1).any(1).tolist()
-        # One copy serves a whole chunk. A view of a later one could keep far more than its row.
-        shares = pictures and not start and len(records) <= room
-        held = inputs.to("cpu", result.adversarial.dtype, copy=shares) if pictures else inputs
-        examples, rows = saved.adversarial.cpu() if any(differs) else held, held.unbind()
+        held = inputs.to("cpu", result.adversarial.dtype) if pictures else inputs
+        examples = saved.adversarial.cpu() if any(differs) else held
         for row, record in enumerate(records):
             if record.status not in outcome.saves:
                 continue
@@ -249,7 +247,7 @@ class Collector:
                 self._saved[record.image] = examples[row].clone()
             order = -rank(record), -(start + row)
             if pictures and (len(self._originals) < room or order > self._originals[0][:2]):
-                original = rows[row] if shares else rows[row].clone()
+                original = held[row].clone()
                 heapq.heappush(self._originals, (*order, original))
                 while len(self._originals) > room:
                     heapq.heappop(self._originals)

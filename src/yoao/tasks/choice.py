@@ -55,7 +55,10 @@ def shown_task(model: Any, data: Any, labels: Any) -> Task | None:
     if isinstance(own, Task):
         return own
     if not (isinstance(own, str) and own in tasks.TASKS):
-        own = task_named_by(model.network if isinstance(model, Pretrained) else model)
+        loaded = isinstance(model, Pretrained)
+        own = task_named_by(model.network if loaded else model)
+        # A loaded encoder names its task. Any other has put classes on its network's features.
+        own = None if loaded and own == "embedding" else own
     if own:
         return with_settings(class_named(own), {})
     if isinstance(labels, Path) and labels.expanduser().is_dir():  # a map for each image
