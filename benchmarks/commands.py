@@ -96,6 +96,20 @@ def breakdown(name, small, device):
             )
 
 
+def beside_python(device):
+    spec, data = f"{HERE}/zoo.py:resnet20", zoo.data_root() / "cifar10/test.npz"
+    model = yoao.load_model(spec).to(device)
+    yoao.attack(model, *zoo.cifar10(slice(100)))  # warm-up
+    yield "ResNet-20", "N", "Python", "Command", "Its start-up", "The rest, over Python"
+    for method, count in ("tight", 2000), ("once", 6000):
+        call = partial(yoao.attack, model, *zoo.cifar10(slice(count)), method=method)
+        python = timed(call, device)[1]
+        t, _ = command(device, "attack", spec, data, "--method", method, "--limit", count)
+        work = t["run"] + t["report"]
+        seconds = (f"{value:.1f}" for value in (python, t["wall"], t["wall"] - work))
+        yield method, count, *seconds, f"{work / python:.2f}"
+
+
 def other_commands(device):
     spec, data = case("mlp")
     yield "mlp", "N", "Seconds", "Peak GB"
@@ -143,6 +157,7 @@ def photos(device):
 BENCHMARKS = {
     **{f"long/{name}": partial(breakdown, name, False) for name in CASES},
     **{f"short/{name}": partial(breakdown, name, True) for name in CASES},
+    "scale/command": beside_python,
     "scale/other-commands": other_commands,
     "scale/growth": growth,
     "scale/workers": workers,

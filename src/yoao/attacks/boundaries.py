@@ -7,7 +7,7 @@ the one with the least gap may be the hardest to move. Each gap is therefore wei
 import math
 from dataclasses import dataclass, replace
 from functools import wraps
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from torch import Tensor
 from yoao.attacks.crossing import find_crossing
 from yoao.attacks.descent import TOLERANCE
 from yoao.attacks.tight import tight
-from yoao.core.goals import Goal, Output
+from yoao.core.goals import DerivedGoal, Output
 from yoao.core.norms import TINY
 from yoao.core.problem import Problem
 from yoao.core.ray import Ray
@@ -28,20 +28,13 @@ SHARED_A_ROW, SHARED_RANGE, AT_ONCE = 4, (24, 256), 16
 
 
 @dataclass(frozen=True)
-class Weighed(Goal):
+class Weighed(DerivedGoal):
     """The same boundaries, with each gap in proportion to the distance that it stands for."""
 
-    goal: Goal
     weights: Tensor
-
-    def __getitem__(self, rows: Tensor | slice) -> Self:
-        return replace(super().__getitem__(rows), goal=self.goal[rows])
 
     def gaps(self, output: Output) -> Tensor:
         return -self.goal.guarded(-self.goal.gaps(output).T).T * self.weights
-
-    def valid(self, output: Output) -> Tensor:
-        return self.goal.valid(output)
 
     def scale(self, clean: Output) -> Tensor:
         return self.goal.scale(clean) * self.weights.amax(1)

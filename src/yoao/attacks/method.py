@@ -27,6 +27,7 @@ class Method:
     queries: int | None = None  # the cap on the model's passes for each input, unless one is given
     transfers: bool = False  # With a substitute, it asks the model only for verdicts.
     needs_images: bool = False  # of shape (channels, height, width)
+    takes_pixels: bool = False  # It reads any input with three axes in that way.
 
     @cached_property
     def options(self) -> dict[str, inspect.Parameter]:

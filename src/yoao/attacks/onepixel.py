@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from yoao.attacks.method import Method, free
-from yoao.attacks.queries import Queries
+from yoao.attacks.queries import Queries, image_shape
 from yoao.core.problem import Problem
 
 
@@ -14,7 +14,7 @@ def onepixel(problem: Problem, *, steps: int = 10, pixels: int = 1, population: 
     This is torchattacks' form, which the YOAO paper's table fits: a child is the best member plus
     a multiple of the difference of two others. The authors use 400 members and 100 generations.
     """
-    channels, size = problem.oracle.shape[0], max(population, 5)
+    channels, size = image_shape(problem)[0], max(population, 5)
     queries = Queries(problem)
     # Genes in [0, 1): each pixel's row, column and colour.
     members = children = problem.uniform(size, pixels * (2 + channels))
@@ -50,7 +50,7 @@ def breed(problem: Problem, members: Tensor, losses: Tensor) -> Tensor:
 
 
 def painted(problem: Problem, genes: Tensor) -> Tensor:
-    channels, height, width = problem.oracle.shape
+    channels, height, width = image_shape(problem)
     images, (low, high) = problem.x.view(-1, channels, height, width).clone(), problem.threat.range
     for pixel in genes.split(2 + channels, dim=1):
         row, column = (pixel[:, 0] * height).long(), (pixel[:, 1] * width).long()
@@ -58,4 +58,4 @@ def painted(problem: Problem, genes: Tensor) -> Tensor:
     return images.flatten(1)
 
 
-METHODS = {"onepixel": Method(onepixel, free("l0"), 0, needs="scores", needs_images=True)}
+METHODS = {"onepixel": Method(onepixel, free("l0"), 0, needs="scores", takes_pixels=True)}

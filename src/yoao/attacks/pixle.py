@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from yoao.attacks.method import Method, free
-from yoao.attacks.queries import Queries
+from yoao.attacks.queries import Queries, image_shape
 from yoao.core.problem import Problem
 
 
@@ -34,7 +34,7 @@ def pixle(
 
 
 def scattered(problem: Problem, working: Tensor, shortest: int, longest: int) -> Tensor:
-    channels, height, width = problem.oracle.shape
+    channels, height, width = image_shape(problem)
     lengths = max(longest - shortest, 0) + 1
 
     def side(length: int) -> tuple[Tensor, Tensor]:
@@ -55,4 +55,4 @@ def scattered(problem: Problem, working: Tensor, shortest: int, longest: int) ->
     return pixels.flatten(1)
 
 
-METHODS = {"pixle": Method(pixle, free("l0"), 0, needs="scores", needs_images=True)}
+METHODS = {"pixle": Method(pixle, free("l0"), 0, needs="scores", takes_pixels=True)}

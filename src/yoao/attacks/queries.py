@@ -50,6 +50,12 @@ def search_randomly(
         asked += count
 
 
+def image_shape(problem: Problem) -> tuple[int, ...]:
+    """Channels, height and width. Any other input counts as one row of grey pixels."""
+    shape = problem.oracle.shape
+    return tuple(shape) if len(shape) == 3 else (1, 1, shape.numel())
+
+
 class Queries:
     """Asks about the rows in `self.rows`, which loses each row once it is fooled or spent."""
 

@@ -183,7 +183,9 @@ class Runner:
 
     def build_problem(self, samples: Samples) -> Problem:
         settings, device = self.settings, self.network.device
-        if settings.method.needs_images:
+        if settings.method.needs_images or (
+            settings.method.takes_pixels and samples.inputs.ndim == 4
+        ):
             check_images(settings.name, samples.inputs.shape[1:])
         threat, cost = self._threat(samples), Cost.zero(len(samples), device)
         request = request_for(samples, settings, self.count, device)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from yoao.attacks.ascent import budget
 from yoao.attacks.method import LINF, Method
-from yoao.attacks.queries import search_randomly
+from yoao.attacks.queries import image_shape, search_randomly
 from yoao.core.best import Best
 from yoao.core.ledger import queries_left
 from yoao.core.norms import L2, TINY, unit
@@ -26,7 +26,7 @@ def square(
     The schedule of window sizes is scaled to `steps`. All rows share each window's place. Late in
     the search few proposals are kept, so when few rows are left, several go in one pass.
     """
-    _, height, width = problem.oracle.shape
+    _, height, width = image_shape(problem)
     steps = min(steps, int(queries_left(problem).max()))
     smooth = isinstance(problem.threat.norm, L2)
 
@@ -36,7 +36,7 @@ def square(
         if step == 0:
             delta = tiled_bumps(live) if smooth else stripes(live)
         else:
-            delta = live.oracle.batch(best - live.x)
+            delta = (best - live.x).view(-1, *image_shape(live))
             delta = move_mass(live, delta, side) if smooth else redraw_window(live, delta, side)
         return live.x + delta.flatten(1)
 
@@ -53,12 +53,12 @@ def signs(problem: Problem, *shape: int) -> Tensor:
 
 
 def window(problem: Problem, side: int) -> tuple[slice, ...]:
-    corner = (int(torch.randint(length - side + 1, ())) for length in problem.oracle.shape[1:])
+    corner = (int(torch.randint(length - side + 1, ())) for length in image_shape(problem)[1:])
     return slice(None), slice(None), *(slice(start, start + side) for start in corner)
 
 
 def stripes(problem: Problem) -> Tensor:
-    channels, height, width = problem.oracle.shape
+    channels, height, width = image_shape(problem)
     return budget(problem) * signs(problem, channels, 1, width).expand(-1, -1, height, -1)
 
 
@@ -69,7 +69,7 @@ def redraw_window(problem: Problem, delta: Tensor, side: int) -> Tensor:
 
 
 def tiled_bumps(problem: Problem) -> Tensor:
-    channels, height, width = problem.oracle.shape
+    channels, height, width = image_shape(problem)
     side, delta = (
         max(min(height, width) // 5, 1),
         torch.zeros_like(problem.x).view(-1, channels, height, width),
@@ -116,4 +116,4 @@ def bump(side: int) -> Tensor:
     return (halves.T if torch.rand(()) < 0.5 else halves) / halves.norm()
 
 
-METHODS = {"square": Method(square, LINF | {"l2": 0.5}, 0, needs="scores", needs_images=True)}
+METHODS = {"square": Method(square, LINF | {"l2": 0.5}, 0, needs="scores", takes_pixels=True)}

@@ -3,13 +3,12 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Self
 
 import torch
 from torch import Tensor
 
 from yoao.attacks.descent import Nearest, scale
-from yoao.core.goals import Goal, Output
+from yoao.core.goals import DerivedGoal, Output
 from yoao.core.norms import TINY, dot
 from yoao.core.problem import Problem
 from yoao.core.ray import Ray
@@ -23,23 +22,16 @@ NEARER = 0.99  # of the distance so far, by a boundary's own linear model
 
 
 @dataclass(frozen=True)
-class OneBoundary(Goal):
-    """Of those of the `whole` goal."""
+class OneBoundary(DerivedGoal):
+    """Of those of the `goal`."""
 
-    whole: Goal
     boundary: Tensor
 
-    def __getitem__(self, rows: Tensor | slice) -> Self:
-        return replace(super().__getitem__(rows), whole=self.whole[rows])
-
     def gaps(self, output: Output) -> Tensor:
-        return self.whole.gaps(output).gather(1, self.boundary[:, None])
-
-    def valid(self, output: Output) -> Tensor:
-        return self.whole.valid(output)
+        return self.goal.gaps(output).gather(1, self.boundary[:, None])
 
     def scale(self, clean: Output) -> Tensor:
-        return self.whole.scale(clean)
+        return self.goal.scale(clean)
 
 
 def nearer_boundaries(problem: Problem, best: Nearest) -> Iterator[tuple[Tensor, Problem]]:

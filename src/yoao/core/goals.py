@@ -95,6 +95,19 @@ class Goal(ABC):
         return row_digests(list(own))
 
 
+@dataclass(frozen=True)
+class DerivedGoal(Goal):
+    """Has gaps of its own, made from those of another `goal` on the same outputs."""
+
+    goal: Goal
+
+    def __getitem__(self, rows: Tensor | slice) -> Self:
+        return replace(super().__getitem__(rows), goal=self.goal[rows])
+
+    def valid(self, output: Output) -> Tensor:
+        return self.goal.valid(output)
+
+
 def soft_maximum(values: Tensor, temperature: Tensor | None) -> Tensor:
     if temperature is None:
         return values.amax(1)

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Self
 
 import torch
 from torch import Tensor
@@ -13,7 +12,7 @@ from yoao.attacks.ascent import Step, ascend
 from yoao.attacks.margin_pgd import STEP_SIZES, descent, full_step, noise
 from yoao.core.best import Best
 from yoao.core.diagnostics import Diagnostics
-from yoao.core.goals import Goal, Output
+from yoao.core.goals import DerivedGoal, Output
 from yoao.core.norms import dot
 from yoao.core.oracle import Passes
 from yoao.core.problem import Problem
@@ -47,21 +46,14 @@ class Worst(Best):
 
 
 @dataclass(frozen=True)
-class MoreHarm(Goal):
+class MoreHarm(DerivedGoal):
     """A goal that comes nearer with the harm and is never reached, so that no search stops."""
 
-    goal: Goal
     at_first: Tensor
-
-    def __getitem__(self, rows: Tensor | slice) -> Self:
-        return replace(super().__getitem__(rows), goal=self.goal[rows])
 
     def gaps(self, output: Output) -> Tensor:
         gain = self.goal.soft_harm(output, MIDWAY) - self.at_first
         return -F.softplus(-gain.asinh())[:, None]
-
-    def valid(self, output: Output) -> Tensor:
-        return self.goal.valid(output)
 
 
 def worsen(
