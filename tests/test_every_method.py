@@ -109,7 +109,7 @@ def test_pixels_in_0_to_255_give_the_same_verdicts(attack, norm):
 @pytest.mark.parametrize("shape", [(1, 6, 32), (50,), (3, 4, 5, 5)])
 def test_other_shapes(attack, method, fools, shape):
     model, x = toys.linear(shape=shape), toys.images(shape=shape)
-    if toys.METHODS[method].needs_images and len(shape) != 3:
+    if method in toys.IMAGES_ONLY and len(shape) != 3:
         with pytest.raises(yoao.InputError, match="needs images"):
             attack(model, x)
         return

@@ -14,6 +14,7 @@ SPEC = f"{__file__}:network"
 
 MINIMAL = [name for name, m in METHODS.items() if m.gradients and not any(m.norms.values())]
 PATCHES = [name for name, method in METHODS.items() if method.needs_images or method.takes_pixels]
+IMAGES_ONLY = [name for name, method in METHODS.items() if method.needs_images]
 QUERIES = 40  # for the methods that have a cap, and no `steps`
 AMPLE = {"linf": 0.1, "l2": 1.0, "l1": 4.0}  # well above any distance of the linear toy
 
