@@ -5,7 +5,6 @@ import copy
 import io
 import json
 import statistics
-from functools import partial
 
 import numpy as np
 import torch
@@ -170,20 +169,7 @@ def fine_tuning(device, eps=0.1, count=8000, epochs=4):
         yield recipe, *precisions, f"{seconds:.0f}"
 
 
-def by_precision(device, count=3):
-    """Ten steps in one call, on the tuned view and without its bfloat16."""
-    model = yoao.load_model("hf:facebook/detr-resnet-50").to(device)
-    images = list(coco_images(device).values())[:count]
-    yield f"DETR, {count} images", "Objects", "Left", "Seconds per image"
-    for precision in "auto", "full":
-        attack = partial(yoao.detect, model, images, eps=EPS, precision=precision)
-        done, seconds = timed(attack, device)
-        counts = (int(values.sum()) for values in (done.clean_detections, done.objects_left))
-        yield precision, *counts, f"{seconds / count:.1f}"
-
-
 BENCHMARKS = {
-    "detect/precision": by_precision,
     "detect/art": beside_art,
     "detect/budget": ten_steps,
     "detect/one-object": one_object,

@@ -74,9 +74,10 @@ class DetectionRunner(Runner):
             image = self.data.read([0]).inputs.to(x).nan_to_num(0, 0, 0)
             first = Oracle(self.network, image.shape[1:], settings.batch_size or 1)
             first.cost = Cost.zero(1, x.device)
+            half = settings.precision == "auto" and x.is_cuda  # On a CPU it slows DETR by half.
             self._tuned = fitted(
                 first.using(substitute=self.substitute), image.flatten(1), len(self.data),
-                settings.method.gradients, settings.precision == "auto", not settings.batch_size,
+                settings.method.gradients, half, not settings.batch_size,
             )  # fmt: skip
         return oracle.using(self._tuned.batch_size, view=self._tuned.source.view)
 
