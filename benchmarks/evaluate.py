@@ -9,8 +9,8 @@ import peers
 import yoao
 import zoo
 from entrants import timed
+from measure import ORDERS
 
-ORDERS = {"linf": torch.inf, "l2": 2, "l1": 1}
 # The model, norm, budget and number of images, and the rival.
 CASES = {
     "resnet20_pgd": (zoo.resnet20_pgd, "linf", 8 / 255, 300, peers.autoattack),

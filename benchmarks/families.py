@@ -8,8 +8,8 @@ from safetensors.torch import load_file, save_file
 import yoao
 import zoo
 from entrants import Peer
+from measure import ORDERS
 
-ORDERS = {"l2": 2, "linf": torch.inf, "l1": 1, "l0": 0}
 RIVALS = {
     "l2": "adv-lib DDN-100", "linf": "adv-lib FMN-100, Linf", "l1": "adv-lib FMN-500, L1",
     "l0": "adv-lib sigma-zero-1000",

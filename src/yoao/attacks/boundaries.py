@@ -16,11 +16,10 @@ from yoao.attacks.crossing import find_crossing
 from yoao.attacks.descent import TOLERANCE
 from yoao.attacks.tight import tight
 from yoao.core.goals import DerivedGoal, Output
-from yoao.core.norms import TINY
+from yoao.core.norms import DUAL_ORDER, TINY
 from yoao.core.problem import Problem
 from yoao.core.ray import Ray
 
-DUAL_ORDER = {"linf": 1, "l2": 2, "l1": math.inf, "l0": math.inf}
 # A row gets the gradients of so many boundaries: of all, if they are cheap or few.
 OWN_GRADIENTS, CHEAP_ENTRIES, MOST_IF_CHEAP = 3, 1024, 16
 # One row gets those of many, whose slopes rank them for all: so many for each row, within limits.

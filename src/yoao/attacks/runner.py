@@ -107,7 +107,8 @@ class Runner:
     def _is_much(self, samples: Samples) -> bool:
         entries = samples.inputs[0].numel()
         passes = (self.count or math.inf) * (self.settings.method.gradients or USUAL_QUERIES)
-        return entries >= LARGE_INPUT or entries * passes >= MUCH_WORK or not self.network.tunable
+        much = entries >= LARGE_INPUT or entries * passes >= MUCH_WORK
+        return much or not self.network.gives_tensors
 
     def try_one(self) -> None:
         """Meets any fault of the model or the settings on the first input, and warms them up."""
@@ -226,7 +227,7 @@ class Runner:
         settings, count = self.settings, 1 if self.own_sizes else self.count or 100 * len(head.x)
         if self.network.coupling:
             return oracle.using(batch_size=1)
-        if not self.network.tunable:
+        if not self.network.gives_tensors:
             return oracle
         half, fit_batch = settings.precision == "auto", settings.batch_size is None
         return fitted(oracle, x, count, settings.method.gradients, half, fit_batch)

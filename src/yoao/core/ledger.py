@@ -88,7 +88,7 @@ class QueryOracle(Oracle):
                 f"queries={self.cap} does not cover the clean pass, the checks and the verdict, "
                 f"each of which takes up to {2 * VOTES} on a model whose answers vary; raise it."
             )
-        if not (self.ledger.open_journal and self.network.tunable):  # A detector's is no tensor.
+        if not (self.ledger.open_journal and self.network.gives_tensors):
             return super().draw(x, rows)
         parts = zip(x.split(self.batch_size), rows.split(self.batch_size), strict=True)
         return torch.cat([self._paying_once(*part) for part in parts])

@@ -60,7 +60,6 @@ class Network:
     """
 
     softens_attention = False  # whenever ReLUs are smoothed
-    tunable = True
     gives_tensors = True  # or else a type of its own
     opaque = False  # Its insides are out of reach, or are to be left alone: it is only queried.
     labels_only = False
@@ -190,9 +189,9 @@ class Network:
         reorder = self.channels_last and repaid and inputs.ndim == 4
         layout = torch.channels_last if reorder else torch.contiguous_format
         try:
-            # A copy, since some models normalise their input in place.
             recurs = self._recurrent and inputs.requires_grad
             with backends.without_cudnn() if recurs else nullcontext():
+                # A copy, since some models normalise their input in place.
                 return self.read(inputs.clone(memory_format=layout))
         except Exception as error:
             if isinstance(error, InputError) or out_of_memory(error):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 TINY = 1e-30
+DUAL_ORDER = {"linf": 1, "l2": 2, "l1": torch.inf, "l0": torch.inf}  # in which a slope is measured
 
 
 def dot(a: Tensor, b: Tensor) -> Tensor:

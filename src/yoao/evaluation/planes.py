@@ -12,7 +12,7 @@ from torch import Tensor
 
 from yoao.attacks.margin_pgd import noise
 from yoao.core.goals import column
-from yoao.core.norms import TINY, dot
+from yoao.core.norms import DUAL_ORDER, TINY, dot
 from yoao.core.outputs import spread
 from yoao.core.problem import Problem
 from yoao.tasks.classification.task import ClassGoal
@@ -20,7 +20,6 @@ from yoao.tasks.classification.task import ClassGoal
 # At √entries budgets, noise moves a plane as far as the worst change within the budget does.
 DISTANCE, L1_DISTANCE = 2, 16  # In L1 the worst change rests on one entry, and noise on all.
 TOLERANCE = 0.01  # of the spread of the logits
-DUAL_ORDER = {"linf": 1, "l2": 2, "l1": torch.inf}
 SLOPE_ROWS = 8
 # Probes for the classes' slopes: so many for each class, up to a limit.
 PROBES_A_CLASS, MOST_PROBES = 8, 256

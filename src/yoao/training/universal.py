@@ -143,7 +143,7 @@ class Fitter:
             self.oracle.cost = Cost.zero(len(x), x.device)
             count = self.steps * self.batches.size
             half, fit_batch = settings.precision == "auto", settings.batch_size is None
-            if self.network.tunable:
+            if self.network.gives_tensors:
                 self.oracle = fitted(self.oracle, x.nan_to_num(0, 0, 0), count, 1, half, fit_batch)
             self.prepare()
             while self.done < self.steps:

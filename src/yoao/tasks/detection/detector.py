@@ -62,7 +62,7 @@ class Outputs:
 
 
 class Detector(Network):
-    softens_attention, tunable, gives_tensors = True, False, False
+    softens_attention, gives_tensors = True, False
     labels: list[int] | None = None  # those that it can give, once its candidates have told
 
     def read(self, inputs: Tensor) -> Outputs:
